@@ -1,0 +1,105 @@
+"""A detector trains on the normal rows only, and answers in the labels it was given."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.utils import assert_all_finite, column_or_1d
+
+_LEAST_ZEROS = 0.4
+
+
+@dataclass(frozen=True)
+class Coding:
+    """The two labels that a detector answers in."""
+
+    normal: Any = 1
+    anomaly: Any = -1
+
+    @property
+    def sign(self) -> int:
+        """scikit-learn takes `decision_function` to be positive for the greater label."""
+        return 1 if self.normal > self.anomaly else -1
+
+    def labels(self, is_anomaly: np.ndarray) -> np.ndarray:
+        return np.array([self.normal, self.anomaly])[is_anomaly.astype(int)]
+
+
+def read_labels(
+    y: Any,
+    n_samples: int,
+    normal_label: Any = "auto",
+    *,
+    known: Coding | None = None,
+    training: bool = False,
+) -> tuple[np.ndarray | None, Coding]:
+    """Which rows are normal (None if `y` does not say), and the labels to answer in.
+
+    `known` is the coding of an earlier fit. It holds if `y` has no other labels.
+    """
+    if y is None:
+        return None, Coding()
+    y = column_or_1d(y, warn=True)
+    y = np.array(y.tolist()) if y.dtype == object and len(set(map(type, y))) == 1 else y
+    if len(y) != n_samples:
+        raise ValueError(f"X and y have inconsistent numbers of samples: {n_samples} and {len(y)}.")
+    if y.dtype == object:
+        raise ValueError("Unknown label type: y has missing values, or labels of mixed types.")
+    assert_all_finite(y, input_name="y")
+    values, counts = np.unique(y, return_counts=True)
+    labels = values.tolist()
+
+    if not _is_auto(normal_label):
+        normal = normal_label
+    elif known and set(labels) <= {known.normal, known.anomaly}:
+        normal = known.normal
+    else:
+        normal = _guess_normal(labels, counts, training)
+    if normal is None:
+        return None, Coding()
+    if normal not in labels:
+        if training or (len(labels) > 1 and isinstance(normal, str) != isinstance(labels[0], str)):
+            raise ValueError(
+                f"y has no normal samples: normal_label is {normal!r}, and y holds {labels[:10]}."
+            )
+        return np.zeros(len(y), bool), Coding()
+    normal = labels[labels.index(normal)]  # in y's own type
+    return y == normal, _coding(normal, labels)
+
+
+def _is_auto(normal_label: Any) -> bool:
+    return isinstance(normal_label, str) and normal_label == "auto"
+
+
+def _guess_normal(labels: list[Any], counts: np.ndarray, training: bool) -> Any:
+    if isinstance(labels[0], str | bytes):
+        raise ValueError(
+            f"y holds strings: say with normal_label which of {labels[:10]} is normal."
+        )
+    if set(labels) <= {1, -1} and not isinstance(labels[0], bool):
+        return 1
+    if set(labels) <= {0, 1}:
+        if training and len(labels) == 2 and counts[0] < _LEAST_ZEROS * counts.sum():
+            raise ValueError(
+                f"Only {counts[0] / counts.sum():.0%} of y is {labels[0]}, which usually means "
+                "normal. Say with normal_label which label is normal."
+            )
+        return 0
+    majority = labels[int(counts.argmax())]
+    if len(labels) > 2:
+        message = f"y was ignored: it has {len(labels)} classes. Set normal_label to use it."
+        warnings.warn(message, UserWarning, stacklevel=5)
+        return None
+    if len(labels) == 2:
+        message = f"Taking the majority of y, {majority}, as normal. Set normal_label to be sure."
+        warnings.warn(message, UserWarning, stacklevel=5)
+    return majority
+
+
+def _coding(normal: Any, labels: list[Any]) -> Coding:
+    if len(labels) == 2:
+        return Coding(normal, labels[1 - labels.index(normal)])
+    if len(labels) == 1 and (isinstance(normal, bool) or normal in (0, -1)):
+        return Coding(normal, type(normal)(normal != 1))  # the other label is plain to see
+    return Coding()

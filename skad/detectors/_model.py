@@ -1,0 +1,70 @@
+"""A fitted pipeline from input to errors, run in chunks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from skad.detectors._features import Extractor
+from skad.inputs import InputFormat, Rows, Samples, chunks
+from skad.nn import Autoencoder, Scorer
+
+
+@dataclass
+class Model:
+    """Everything that training produced."""
+
+    form: InputFormat
+    network: Autoencoder  # as trained, for a warm start; `scorer` has a folded copy
+    scorer: Scorer
+    trained: np.ndarray  # sorted fingerprints of the rows it has trained on
+    user_backbone: torch.nn.Module | None = None
+    extractor: Extractor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.scorer.scaler.mean.device
+
+    def features(self, batch: Tensor) -> Tensor:
+        return self.extractor(batch, self.device) if self.extractor else batch.to(self.device)
+
+    def measure(self, features: Tensor) -> Tensor:
+        """Each sample's error, beside the peak of its heat map."""
+        verdict = self.scorer(features)
+        return torch.stack([verdict.score, self.scorer.peak(verdict)], dim=1)
+
+    def apply(
+        self,
+        function: Callable[[Tensor], Tensor],
+        samples: Samples,
+        rows: Rows | None = None,
+        progress: str | None = None,
+    ) -> np.ndarray:
+        """`function` of each chunk of `samples`, joined."""
+        rows = np.arange(len(samples)) if rows is None else rows
+        joined, at = np.empty((0, 2)), 0
+        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            for batch in read_chunks(samples, rows, progress):
+                result = function(batch).numpy(force=True)
+                if at == 0:
+                    joined = np.empty((len(rows), *result.shape[1:]), result.dtype)
+                joined[at : at + len(result)] = result
+                at += len(result)
+        return joined
+
+
+def read_chunks(samples: Samples, rows: Rows, progress: str | None = None) -> Iterator[Tensor]:
+    """Read `rows` in pieces that suit the processor's caches, with a bar if `progress` names it."""
+    bar: Any = progress and tqdm(desc=progress, total=len(rows), unit="sample")
+    try:
+        for chunk in chunks(rows, samples.shape):
+            yield samples.read(chunk)
+            if bar:
+                bar.update(len(chunk))
+    finally:
+        if bar:
+            bar.close()

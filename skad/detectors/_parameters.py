@@ -1,0 +1,206 @@
+"""The parameters that all detectors share, and their checks."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+Auto = Literal["auto"]
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Parameters:
+    """The parameters of every detector. `"auto"` values are chosen in `fit`, from the input.
+
+    Parameters
+    ----------
+    latent_dim : int or "auto"
+        Size of the code.
+    channels : sequence of int or "auto"
+        Widths of the encoder's hidden layers. The decoder mirrors them.
+    image_size : int, (height, width) or "auto"
+        Size that images are brought to. "auto" keeps their shape, and for pixels limits them to
+        the area of 128×128.
+    image_shape : tuple of int, optional
+        Shape of one image, where rows arrive flat or the channel axis is ambiguous.
+    backbone : "auto", str, path or torch.nn.Module, optional
+        Reconstruct this pretrained network's features instead of pixels: a timm name, a hub id
+        of a timm model, a folder that holds one, or your own module.
+    pooling : {"mean", "peak"}, default "mean"
+        How an error map becomes a score: "mean" for images that are wrong as a whole, "peak"
+        for small defects.
+    error : {"auto", "plain"}, default "auto"
+        "plain" is the papers' score, the mean squared error of the input scaled to [-1, 1].
+        "auto" whitens colours, ignores the finest detail and allows for each image's contrast.
+    noise : float or "auto"
+        Strength of the noise that the network learns to remove. 0 is a plain autoencoder.
+    preset : "thesis", optional
+        The thesis's network, score and training settings, for every parameter left at "auto".
+    n_sigma : float, default 1.5
+        The threshold is the mean of normal errors plus this many standard deviations.
+    tail : {"upper", "both"}, default "upper"
+        "both" also flags errors that are as far below the mean.
+    false_alarm_rate : float, optional
+        Set the threshold by conformal calibration, to flag this share of unseen normal samples.
+    contamination : float, optional
+        Share of anomalies in the training data. The worst samples are kept out of the loss, and
+        the threshold flags this share.
+    validation_fraction : float or "auto"
+        Share of the normal samples that is kept out of training, to set the threshold. "auto" is
+        a tenth, and more of few samples. 0 uses training errors.
+    normal_label : label or "auto"
+        Which value of `y` is normal.
+    max_epochs, batch_size : int or "auto"
+        "auto" trains for several hundred steps, and for at least two epochs.
+    lr : float or "auto"
+        Adam's peak learning rate.
+    callbacks : list, optional
+        skorch callbacks. An `LRScheduler` replaces skad's own schedule.
+    warm_start : bool, default False
+        Go on from the fitted weights, with the first fit's scaling and labels.
+    checkpoint_dir : path, optional
+        Save after each epoch, and resume a killed fit of the same data and parameters.
+    memory : path or joblib.Memory, optional
+        Cache the backbone's features, for searches.
+    device : str or torch.device, default "auto"
+        "auto" takes CUDA or MPS if there is one.
+    precision : {"auto", "float32", "bfloat16"}, default "auto"
+        "auto" trains in mixed precision where the hardware has it, and scores in float32.
+    verbose : int, default 0
+        Show progress bars.
+    random_state : int or numpy.random.RandomState, optional
+        Seeds the weights, the split, the batches and the noise.
+    """
+
+    latent_dim: int | Auto = "auto"
+    channels: tuple[int, ...] | Auto = "auto"
+    image_size: int | tuple[int, int] | Auto = "auto"
+    image_shape: tuple[int, ...] | None = None
+    backbone: Any = None
+    pooling: Literal["mean", "peak"] = "mean"
+    error: Literal["auto", "plain"] = "auto"
+    noise: float | Auto = "auto"
+    preset: Literal["thesis"] | None = None
+    n_sigma: float = 1.5
+    tail: Literal["upper", "both"] = "upper"
+    false_alarm_rate: float | None = None
+    contamination: float | None = None
+    validation_fraction: float | Auto = "auto"
+    normal_label: Any = "auto"
+    max_epochs: int | Auto = "auto"
+    batch_size: int | Auto = "auto"
+    lr: float | Auto = "auto"
+    callbacks: list[Any] | None = None
+    warm_start: bool = False
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    memory: Any = None
+    device: str | torch.device = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    verbose: int = 0
+    random_state: int | np.random.RandomState | None = None
+
+
+Check = tuple[str, Callable[[Any], bool]]
+
+
+def _choice(*options: Any) -> Check:
+    return " or ".join(map(repr, options)), lambda v: isinstance(v, str | None) and v in options
+
+
+def _number(low: float, high: float = math.inf, *, zero: bool = False) -> Check:
+    words = f"a number {'from' if zero else 'above'} {low}" + f" to below {high}" * (
+        high < math.inf
+    )
+    return words, lambda v: isinstance(v, Real) and (low < v < high or (zero and v == low))
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and value > 0
+
+
+def _counts(*lengths: int) -> Check:
+    def check(v: Any) -> bool:
+        sized = isinstance(v, tuple | list) and (len(v) in lengths if lengths else len(v) > 0)
+        return sized and all(map(_is_count, v))
+
+    return f"a tuple of {' or '.join(map(str, lengths)) or 'some'} positive integers", check
+
+
+def _instance(words: str, *types: Any) -> Check:
+    return words, lambda v: isinstance(v, types)
+
+
+def _is_device(value: Any) -> bool:
+    try:
+        torch.device(value)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+_AUTO, _NONE, _COUNT = _choice("auto"), _choice(None), ("a positive integer", _is_count)
+_FLAG = _instance("True or False", bool, np.bool_)
+_PATH = _instance("a path", str, os.PathLike)
+_CHECKS: dict[str, list[Check]] = {
+    "latent_dim": [_COUNT, _AUTO],
+    "channels": [_counts(), _AUTO],
+    "image_size": [_COUNT, _counts(2), _AUTO],
+    "image_shape": [_counts(2, 3), _NONE],
+    "backbone": [
+        _instance("a name, a folder or a module", str, os.PathLike, torch.nn.Module),
+        _NONE,
+    ],
+    "pooling": [_choice("mean", "peak")],
+    "error": [_choice("auto", "plain")],
+    "noise": [_number(0, zero=True), _AUTO],
+    "preset": [_choice("thesis", None)],
+    "n_sigma": [_number(0, zero=True)],
+    "tail": [_choice("upper", "both")],
+    "false_alarm_rate": [_number(0, 1), _NONE],
+    "contamination": [
+        ("a number above 0, up to 0.5", lambda v: isinstance(v, Real) and 0 < v <= 0.5),
+        _NONE,
+    ],
+    "validation_fraction": [_number(0, 1, zero=True), _AUTO],
+    "normal_label": [("one label", np.isscalar)],
+    "max_epochs": [_COUNT, _AUTO],
+    "batch_size": [_COUNT, _AUTO],
+    "lr": [_number(0), _AUTO],
+    "callbacks": [_instance("a list of skorch callbacks", list, tuple), _NONE],
+    "warm_start": [_FLAG],
+    "checkpoint_dir": [_PATH, _NONE],
+    "memory": [_PATH, ("a joblib.Memory", lambda v: hasattr(v, "cache")), _NONE],
+    "device": [_AUTO, ("a torch device", _is_device)],
+    "precision": [_choice("auto", "float32", "bfloat16")],
+    "verbose": [_instance("an integer", Integral)],
+    "random_state": [
+        _instance("an integer or a RandomState", Integral, np.random.RandomState),
+        _NONE,
+    ],
+    "sparsity": [_number(0, zero=True)],
+    "n_hypotheses": [_COUNT],
+    "training": [_choice("independent", "winner_takes_all")],
+    "asymmetric": [_FLAG],
+    "loss": [_choice("mse", "bce")],
+    "beta": [_number(0, zero=True)],
+}
+
+
+def check_parameters(params: Parameters) -> None:
+    """Raise a `ValueError` that names a bad parameter, or two that contradict each other."""
+    for name, value in vars(params).items():
+        checks = _CHECKS.get(name, [])
+        if checks and not any(accepts(value) for _, accepts in checks):
+            expected = " or ".join(words for words, _ in checks)
+            raise ValueError(f"The {name!r} parameter must be {expected}, not {value!r}.")
+    rules = [name for name in ("false_alarm_rate", "contamination") if getattr(params, name)]
+    rules += ["n_sigma"] * (params.n_sigma != Parameters.n_sigma)
+    if len(rules) > 1:
+        raise ValueError(f"{' and '.join(rules)} each set the threshold. Give only one of them.")
+    if params.preset and params.backbone is not None:
+        raise ValueError("preset='thesis' reconstructs pixels, so it cannot have a backbone.")

@@ -1,0 +1,127 @@
+"""Every choice that `"auto"` stands for."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from skad.detectors._parameters import Parameters
+from skad.nn import Architecture, ErrorRule, Objective, Scaling
+
+_PIXEL_SIDE = 128
+_MAX_EPOCHS = 200
+
+
+@dataclass(frozen=True)
+class Defaults:
+    channels: tuple[int, ...]
+    latent_dim: int
+    noise: float
+    batch_size: int
+    lr: float
+    steps: int
+
+
+_TABLE = Defaults((256,), 64, noise=0.6, batch_size=128, lr=5e-3, steps=300)
+_PIXELS = Defaults((32, 128, 128, 128), 32, noise=1.0, batch_size=64, lr=3e-3, steps=600)
+_POOLED_FEATURES = Defaults((256,), 64, noise=2.0, batch_size=128, lr=2e-3, steps=600)
+_LOCAL_FEATURES = Defaults((256,), 64, noise=0.0, batch_size=2, lr=3e-3, steps=600)
+_THESIS = Defaults((128, 512, 2048), 300, noise=0.0, batch_size=64, lr=2e-4, steps=0)
+_THESIS_EPOCHS = 70
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to build, how to train it and how to score with it."""
+
+    architecture: Architecture
+    objective: Objective
+    rule: ErrorRule
+    scaling: Scaling
+    defaults: Defaults
+
+    def with_network(self, **changes: Any) -> "Plan":
+        return replace(self, architecture=replace(self.architecture, **changes))
+
+    def with_loss(self, **changes: Any) -> "Plan":
+        return replace(self, objective=replace(self.objective, **changes))
+
+    def with_bounds(self) -> "Plan":
+        """Inputs on [-1, 1], and a tanh to match."""
+        plan = replace(self, scaling="bounded", defaults=replace(self.defaults, noise=0.0))
+        return plan.with_network(bounded=True)
+
+
+def chosen(value: Any, default: Any) -> Any:
+    return default if isinstance(value, str) else value
+
+
+def image_size(params: Parameters, native: tuple[int, ...]) -> tuple[int, int]:
+    """The size at which images of about the size `native` are reconstructed."""
+    if not isinstance(params.image_size, str):
+        size: Any = params.image_size
+        height, width = size if isinstance(size, tuple | list) else (size, size)
+        return int(height), int(width)
+    if params.preset:
+        return _PIXEL_SIDE, _PIXEL_SIDE
+    side = math.sqrt(native[0] * native[1])
+    if params.backbone is None:
+        wanted, multiple = min(side, _PIXEL_SIDE), 4 if side > _PIXEL_SIDE else 1
+    else:
+        # Multiples of the stride of the automatic backbones. Tiny images gain from enlarging.
+        most, multiple = (168, 14) if params.pooling == "mean" else (384, 16)
+        wanted = min(max(2 * side, 112), most)
+    height, width = (max(1, round(n * wanted / side / multiple)) * multiple for n in native)
+    return height, width
+
+
+def make_plan(params: Parameters, shape: tuple[int, ...]) -> Plan:
+    """The plan of a plain autoencoder for features of `shape`."""
+    plain = params.error == "plain" or params.preset is not None
+    rule, objective = ErrorRule(pooling=params.pooling), Objective(trim=_trim(params))
+    scaling: Scaling
+    kind: Any
+    if len(shape) == 1:
+        kind, scaling = "dense", "standard"
+        defaults = _TABLE if params.backbone is None else _POOLED_FEATURES
+    elif params.backbone is not None:
+        kind, scaling, defaults = "local", "whitened", _LOCAL_FEATURES
+        objective = replace(objective, focus=2.0)
+        rule = rule if plain else replace(rule, relative_to="energy")
+    else:
+        kind, scaling, defaults = (
+            "pyramid",
+            "bounded" if plain else "whitened",
+            _pixel_defaults(shape),
+        )
+        block = 2 if min(shape[1:]) >= 16 else 1
+        rule = rule if plain else replace(rule, relative_to="contrast", block=block)
+        defaults = replace(defaults, noise=defaults.noise / 2) if plain else defaults
+    defaults = _THESIS if params.preset else defaults
+    channels = tuple(map(int, chosen(params.channels, defaults.channels)))
+    latent_dim = int(chosen(params.latent_dim, defaults.latent_dim))
+    plan = Plan(Architecture(kind, shape, channels, latent_dim), objective, rule, scaling, defaults)
+    return (
+        plan.with_bounds().with_network(code="sigmoid", batch_norm=True) if params.preset else plan
+    )
+
+
+def epochs_and_batches(params: Parameters, plan: Plan, n_train: int) -> tuple[int, int]:
+    """How many epochs, and how many batches in each."""
+    n_batches = math.ceil(n_train / chosen(params.batch_size, plan.defaults.batch_size))
+    if plan.architecture.batch_norm:
+        n_batches = max(1, min(n_batches, n_train // 2))
+    enough = min(max(round(plan.defaults.steps / n_batches), 2), _MAX_EPOCHS)
+    return int(chosen(params.max_epochs, _THESIS_EPOCHS if params.preset else enough)), n_batches
+
+
+def _pixel_defaults(shape: tuple[int, ...]) -> Defaults:
+    # Each layer shrinks the image fourfold, until it is at most 4×4.
+    depth = max(1, math.ceil(math.log(max(shape[1:]), 4) - 1e-9) - 1)
+    widths = (*_PIXELS.channels, *_PIXELS.channels[-1:] * depth)
+    latent_dim = _PIXELS.latent_dim * (2 if math.prod(shape[1:]) > 64 * 64 else 1)
+    return replace(_PIXELS, channels=widths[:depth] if depth > 1 else (64,), latent_dim=latent_dim)
+
+
+def _trim(params: Parameters) -> float:
+    # More than their share: anomalies fall unevenly into batches, and some hide among hard normals.
+    return min(2 * (params.contamination or 0.0), 0.5)

@@ -1,0 +1,95 @@
+"""The saved form of a fitted detector: NumPy arrays and plain Python values, with a version."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from skorch.history import History
+
+from skad.detectors._features import Extractor
+from skad.detectors._labels import Coding
+from skad.detectors._model import Model
+from skad.detectors._pretrained import rebuild_backbone
+from skad.detectors._threshold import Reference, Threshold
+from skad.inputs import InputFormat, ValueRange
+from skad.nn import Architecture, BackboneSpec, ErrorRule, Scaler, Scorer
+from skad.training import pick_device
+
+if TYPE_CHECKING:
+    from skad.detectors._base import AutoencoderDetector
+
+FORMAT_VERSION = 1
+
+_RECORDS = {"_coding": Coding, "_reference": Reference, "_threshold": Threshold}
+
+
+def dump_state(detector: "AutoencoderDetector") -> dict[str, Any]:
+    state = {"format_version": FORMAT_VERSION, **vars(detector)}
+    if "_model" in state:
+        state.pop("_net", None)
+        state["_model"] = _dump_model(state["_model"])
+        state["history_"] = [dict(row) for row in state["history_"]]
+        state.update({name: asdict(state[name]) for name in _RECORDS})
+    return state
+
+
+def load_state(detector: "AutoencoderDetector", saved: dict[str, Any]) -> None:
+    state = dict(saved)
+    version = state.pop("format_version")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This {type(detector).__name__} was saved in format version {version}, but this skad "
+            f"reads format versions up to {FORMAT_VERSION}. Upgrade skad."
+        )
+    vars(detector).update(state)
+    if "_model" in state:
+        with torch.inference_mode(False):  # or the weights could never be trained again
+            detector._model = _load_model(detector, state["_model"])
+        detector.history_ = History(state["history_"])
+        vars(detector).update({name: record(**state[name]) for name, record in _RECORDS.items()})
+
+
+def _dump_model(model: Model) -> dict[str, Any]:
+    backbone = model.scorer.backbone
+    return {
+        "format": asdict(model.form),
+        "architecture": asdict(model.network.architecture),
+        "weights": _arrays(model.network),
+        "scaler": _arrays(model.scorer.scaler),
+        "rule": asdict(model.scorer.rule),
+        "trained": model.trained,
+        "backbone": None
+        if backbone is None
+        else {
+            "spec": asdict(backbone.spec),
+            "weights": _arrays(backbone),
+            "module": model.user_backbone,
+        },
+    }
+
+
+def _load_model(detector: "AutoencoderDetector", saved: dict[str, Any]) -> Model:
+    values = saved["format"]["values"]
+    form = InputFormat(**{**saved["format"], "values": values and ValueRange(**values)})
+    network = detector._make_network(Architecture(**saved["architecture"]), torch.Generator())
+    network.load_state_dict(_tensors(saved["weights"]))
+    backbone = module = extractor = None
+    if stored := saved["backbone"]:
+        module = stored["module"]
+        backbone = rebuild_backbone(BackboneSpec(**stored["spec"]), module)
+        backbone.load_state_dict(_tensors(stored["weights"]))
+        # Without `memory`: a deployed detector should not fill a cache with all that it sees.
+        extractor = Extractor(backbone, detector.precision == "bfloat16")
+    scaler = Scaler(**_tensors(saved["scaler"]))
+    scorer = Scorer(backbone, scaler, network.eval(), ErrorRule(**saved["rule"]))
+    scorer.to(pick_device(detector.device, needs_float64=form.is_table, strict=False))
+    return Model(form, network, scorer, saved["trained"], module, extractor)
+
+
+def _arrays(module: torch.nn.Module) -> dict[str, np.ndarray]:
+    return {name: value.numpy(force=True).copy() for name, value in module.state_dict().items()}
+
+
+def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(np.array(value)) for name, value in arrays.items()}

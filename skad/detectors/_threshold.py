@@ -1,0 +1,100 @@
+"""From errors on normal samples to a threshold."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# Scores repeat to about this share. Below it, a spread is rounding and not a σ.
+_LEAST_SPREAD = 1e-4
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The threshold parameters of a detector."""
+
+    n_sigma: float
+    tail: str
+    false_alarm_rate: float | None
+    contamination: float | None
+
+    @classmethod
+    def of(cls, detector: Any) -> "Rule":
+        return cls(
+            detector.n_sigma, detector.tail, detector.false_alarm_rate, detector.contamination
+        )
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The errors that thresholds come from."""
+
+    errors: np.ndarray  # of normal samples
+    peaks: np.ndarray  # the maxima of their heat maps
+    unseen: bool  # False if they were trained on
+    all_errors: np.ndarray | None = None  # of all rows given to `fit`, for `contamination`
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """A sample is an anomaly if its `oddness` is above `limit`."""
+
+    upper: float
+    mean: float
+    std: float
+    two_sided: bool
+
+    @classmethod
+    def fit(
+        cls, errors: np.ndarray, rule: Rule, everything: np.ndarray | None = None
+    ) -> "Threshold":
+        mean = float(errors.mean())
+        std = max(float(errors.std()), _LEAST_SPREAD * mean)
+        sigma_rule = cls(mean + rule.n_sigma * std, mean, std, rule.tail == "both")
+        if rule.false_alarm_rate is not None:
+            limit = _conformal_limit(sigma_rule.oddness(errors), rule.false_alarm_rate)
+        elif rule.contamination is not None:
+            oddness = sigma_rule.oddness(errors if everything is None else everything)
+            limit = float(np.quantile(oddness, 1 - rule.contamination))
+        else:
+            return sigma_rule
+        return cls(limit + mean * sigma_rule.two_sided, mean, std, sigma_rule.two_sided)
+
+    @property
+    def limit(self) -> float:
+        return self.upper - self.mean if self.two_sided else self.upper
+
+    def oddness(self, errors: Any) -> Any:
+        """For an array or a tensor."""
+        return abs(errors - self.mean) if self.two_sided else errors
+
+    def flags(self, errors: Any) -> Any:
+        return self.oddness(errors) > self.limit
+
+    def p_values(self, errors: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        below = np.searchsorted(np.sort(self.oddness(reference)), self.oddness(errors))
+        return (1 + len(reference) - below) / (1 + len(reference))
+
+    def best_f1(self, errors: np.ndarray, is_anomaly: np.ndarray) -> float:
+        """The `upper` with the best F1, halfway between two neighbouring samples."""
+        levels, level_of = np.unique(-self.oddness(errors), return_inverse=True)
+        found = np.bincount(level_of, is_anomaly).cumsum()
+        best = int((found / (np.bincount(level_of).cumsum() + is_anomaly.sum())).argmax())
+        below = -levels[best + 1] if best + 1 < len(levels) else 0.0
+        return float(below - levels[best]) / 2 + self.mean * self.two_sided
+
+
+def samples_needed(false_alarm_rate: float) -> int:
+    """The fewest held-out samples whose least p-value, 1 / (n + 1), reaches the rate."""
+    return math.ceil(1 / false_alarm_rate - 1e-9) - 1
+
+
+def _conformal_limit(oddness: np.ndarray, rate: float) -> float:
+    n_above = math.floor((len(oddness) + 1) * rate + 1e-9)
+    if n_above == 0:
+        raise ValueError(
+            f"false_alarm_rate={rate} needs at least {samples_needed(rate)} held-out normal "
+            f"samples, but there are {len(oddness)}."
+        )
+    return float(np.sort(oddness)[-min(n_above, len(oddness))])

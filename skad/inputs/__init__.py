@@ -1,0 +1,29 @@
+"""From what users pass in to batches of numbers.
+
+`open_input` tells tables from images. An `InputFormat` is what `fit` learns about them, and
+`samples_in` reads any later input in that format.
+"""
+
+from skad.inputs._decode import UnreadableImageError
+from skad.inputs._folders import list_images
+from skad.inputs._format import InputFormat, samples_in
+from skad.inputs._open import is_table, open_input
+from skad.inputs._pictures import Pictures
+from skad.inputs._samples import Rows, Samples, Spool, Subset, chunks
+from skad.inputs._values import ValueRange
+
+__all__ = [
+    "InputFormat",
+    "Pictures",
+    "Rows",
+    "Samples",
+    "Spool",
+    "Subset",
+    "UnreadableImageError",
+    "ValueRange",
+    "chunks",
+    "is_table",
+    "list_images",
+    "open_input",
+    "samples_in",
+]

@@ -1,0 +1,81 @@
+"""Finding the images in a folder."""
+
+import os
+from collections.abc import Iterator
+
+StrPath = str | os.PathLike[str]
+
+_IMAGES = """
+    avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png pnm ppm svg tif tiff webp dcm
+    dicom
+""".split()  # noqa: SIM905
+_DOCUMENTS = """
+    csv tsv txt md rst rtf log json xml xmp yaml yml toml ini cfg html htm pdf doc docx odt xls
+    xlsx ods ppt pptx pages numbers parquet db sqlite lnk url py pyc ipynb joblib pkl pt onnx
+    zip tar tgz 7z rar
+""".split()  # noqa: SIM905
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
+
+
+def list_images(folder: StrPath) -> list[str]:
+    """List the images in `folder` and below it, in the order in which detectors score them.
+
+    The order is that of `sorted(pathlib.Path)` on Linux: name by name, by code point. Hidden
+    files and folders, documents and text files are passed over. Any other file is listed, so
+    that an image in a format that skad cannot read is an error later and not a gap.
+
+    Parameters
+    ----------
+    folder : str or path-like
+
+    Returns
+    -------
+    list of str
+        Paths that start with `folder`.
+    """
+    paths = list(_walk(os.fspath(folder), frozenset()))
+    if not paths:
+        raise ValueError(f"Found no images in {os.fspath(folder)!r}.")
+    return paths
+
+
+def _walk(folder: str, parents: frozenset[str]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in parents:  # a link back up the tree
+        return
+    with os.scandir(folder) as entries:
+        names = sorted((entry.name, entry.is_dir()) for entry in entries)
+    for name, is_folder in names:
+        if name.startswith(".") or name in _SYSTEM_FOLDERS:
+            continue
+        path = os.path.join(folder, name)
+        if is_folder:
+            yield from _walk(path, parents | {real})
+        elif _may_be_image(path):
+            yield path
+
+
+def _may_be_image(path: str) -> bool:
+    suffix = os.path.splitext(path)[1][1:].lower()
+    if suffix in _IMAGES or suffix in _DOCUMENTS:
+        return suffix in _IMAGES
+    if not os.path.isfile(path):
+        return False
+    # DICOM and camera raw files go by many names, or none. Unlike text, they hold zero bytes.
+    try:
+        with open(path, "rb") as file:
+            return b"\0" in file.read(1024)
+    except OSError:
+        return True
+
+
+def require_one_folder(root: StrPath, paths: list[str]) -> None:
+    """Refuse to take a tree of folders, which usually means classes or masks, as all normal."""
+    folders = sorted({os.path.dirname(path) for path in paths})
+    if len(folders) > 1:
+        names = ", ".join(repr(os.path.relpath(folder, root)) for folder in folders[:6])
+        raise ValueError(
+            f"{os.fspath(root)!r} has images in {len(folders)} folders ({names}), so it may hold "
+            "anomalies or masks. Pass the folder of normal images alone, or, if all are normal, "
+            "skad.list_images(folder)."
+        )

@@ -1,0 +1,184 @@
+"""What `fit` learns about its input, and reading later input the same way."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from skad.inputs._decode import Header, UnreadableImageError, decode, name_of
+from skad.inputs._layout import Shape, as_fitted_images, as_images
+from skad.inputs._pictures import Pictures
+from skad.inputs._samples import ArraySamples, Rows, Samples, to_tensor
+from skad.inputs._values import ValueRange
+from skad.nn import resize
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """The training input's form. A table has only `shape`."""
+
+    shape: Shape  # (features,), or a typical image's (channels, height, width)
+    size: tuple[int, int] | None = None  # what images are resized to
+    channels_first: bool = False
+    flat_shape: Shape | None = None  # how a flat row folds into an image
+    file_white: int | None = None  # what a file's full brightness becomes
+    values: ValueRange | None = None
+
+    @property
+    def is_table(self) -> bool:
+        return len(self.shape) == 1
+
+    @property
+    def working_shape(self) -> Shape:
+        return (self.shape[0], *(self.size or ()))
+
+    @classmethod
+    def of_array(cls, array: np.ndarray, image_shape: Shape | None) -> "InputFormat":
+        if array.ndim == 2 and image_shape is None:
+            return cls(array.shape[1:])
+        images, channels_first = as_images(array, image_shape)
+        _, height, width, channels = images.shape
+        flat_shape = None if image_shape is None else tuple(map(int, image_shape))
+        return cls((channels, height, width), None, channels_first, flat_shape)
+
+    @classmethod
+    def of_headers(cls, headers: Sequence[Header]) -> "InputFormat":
+        heights, widths, channels, whites = zip(*headers, strict=True)
+        typical = sorted(zip(heights, widths, strict=True))[len(headers) // 2]
+        return cls((max(channels), *typical), file_white=max(w or 0 for w in whites) or None)
+
+    def with_values(self, values: ValueRange) -> "InputFormat":
+        white = values.nominal[1]
+        # Signed data has been through a scaler: no file is on its scale.
+        guess = None if values.nominal[0] else 1 if white == 1 else 255 if white == 255 else 65535
+        return replace(self, values=values, file_white=self.file_white or guess)
+
+    def images_in(self, array: np.ndarray) -> tuple[np.ndarray, bool]:
+        """`array` as `(n, height, width, channels)`; True if its channels come first."""
+        return as_fitted_images(array, self.flat_shape, self.shape[0], self.channels_first)
+
+
+def samples_in(
+    source: Any,
+    form: InputFormat,
+    on_unreadable: Callable[[int, UnreadableImageError], None] | None = None,
+) -> Samples:
+    """Read an opened input in the format `form`."""
+    if isinstance(source, Pictures):
+        return PictureSamples(source, form, on_unreadable)
+    if form.is_table:
+        return ArraySamples(source)
+    return ImageSamples(form.images_in(source)[0], form)
+
+
+class ImageSamples(ArraySamples):
+    """An array of images, checked and resized as they are read."""
+
+    def __init__(self, images: np.ndarray, form: InputFormat) -> None:
+        super().__init__(images)
+        self.form, self.shape = form, form.working_shape
+        self.is_costly = images.shape[1:3] != form.size
+
+    def read(self, rows: Rows) -> Tensor:
+        # In pieces, since the originals may be far larger than what is kept of them.
+        step = max(1, 2**22 // self.array[0].size)
+        pieces = [
+            _conform(to_tensor(self.array[rows[at : at + step]]), self.form)
+            for at in range(0, len(rows), step)
+        ]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+class PictureSamples:
+    """Pictures, decoded in parallel. With `on_unreadable`, a bad one is reported and blank."""
+
+    def __init__(
+        self,
+        pictures: Pictures,
+        form: InputFormat,
+        on_unreadable: Callable[[int, UnreadableImageError], None] | None,
+    ) -> None:
+        self.pictures, self.form, self.on_unreadable = pictures, form, on_unreadable
+        self.shape, self.is_costly = form.working_shape, True
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def read(self, rows: Rows) -> Tensor:
+        assert self.form.size is not None
+        batch = np.zeros((len(rows), *self.form.size, self.form.shape[0]), np.float32)
+
+        def fill(at: int) -> UnreadableImageError | None:
+            try:
+                batch[at] = self._read_one(rows[at])[0].permute(1, 2, 0).numpy()
+            except UnreadableImageError as error:
+                return error
+            return None
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            errors = list(pool.map(fill, range(len(rows))))
+        for row, error in zip(rows, errors, strict=True):
+            if error and self.on_unreadable:
+                self.on_unreadable(int(row), error)
+            elif error:
+                raise error
+        return to_tensor(batch)
+
+    def _read_one(self, row: int) -> Tensor:
+        form = self.form
+        assert form.size is not None
+        with self._lock:  # neither a user's Dataset nor a lazy PIL image is thread-safe
+            item = self.pictures[row]
+            decoded = decode(item, None) if isinstance(item, Image.Image) else None
+        if isinstance(item, np.ndarray):
+            return _conform(to_tensor(form.images_in(item[None])[0]), form)
+        # From twice the size, a reduced JPEG is as good as a whole one.
+        pixels, white = decoded or decode(item, (2 * form.size[0], 2 * form.size[1]))
+        try:
+            image = _to_scale(to_tensor(pixels[None]), white, form)
+            return _to_channels(_conform(image, form), form.shape[0])
+        except ValueError as error:
+            raise UnreadableImageError(name_of(item), str(error)) from error
+
+
+def _conform(images: Tensor, form: InputFormat) -> Tensor:
+    assert form.size is not None
+    if form.values:
+        form.values.check(images)
+    return resize(images, form.size)
+
+
+def _to_scale(image: Tensor, white: int | None, form: InputFormat) -> Tensor:
+    if white is None or white == form.file_white:
+        return image
+    if form.file_white is None:
+        raise ValueError("the detector was fitted on rescaled numbers; pass arrays scaled alike")
+    # Cameras store 10, 12 or 14 bits in 16-bit files without saying so, which then look dark.
+    deep_peak = image.max() if white == 65535 else form.values.high if form.values else 65535
+    if 65535 in (white, form.file_white) and 0 < deep_peak < 4096:
+        raise ValueError(
+            "one of it and the training images has 8 bits, and the other at most 12 bits stored "
+            "as 16, so their scales cannot be matched; save them all in the same way"
+        )
+    return image.float() * (form.file_white / white)
+
+
+def _to_channels(image: Tensor, channels: int) -> Tensor:
+    if image.shape[1] == channels:
+        return image
+    if channels == 1:
+        return torch.einsum(
+            "nchw,c->nhw", image.float(), image.new_tensor(_LUMA, dtype=torch.float32)
+        )[:, None]
+    if channels == 3:
+        return image.expand(-1, 3, -1, -1)
+    raise ValueError(f"the detector was fitted on arrays with {channels} channels")

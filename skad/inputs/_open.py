@@ -1,0 +1,75 @@
+"""Telling what kind of input `X` is."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.utils import check_array
+from torch.utils.data import Dataset, IterableDataset
+
+from skad.inputs._folders import list_images, require_one_folder
+from skad.inputs._pictures import Pictures, unwrap
+
+
+def open_input(X: Any, *, all_normal: bool = False) -> Any:
+    """`Pictures` for images that are read one by one, an array for others, else the table as is.
+
+    `all_normal` says that `X` will be trained on without labels.
+    """
+    if isinstance(X, str | os.PathLike) and os.path.isdir(X):
+        paths = list_images(X)
+        if all_normal:
+            require_one_folder(X, paths)
+        return Pictures(paths)
+    if isinstance(X, str | os.PathLike) and not os.path.exists(X):
+        raise FileNotFoundError(f"No such file or folder: {os.fspath(X)!r}")
+    if isinstance(X, str | os.PathLike | Image.Image):
+        return Pictures([X])
+    if isinstance(X, Pictures):
+        return X
+    if isinstance(X, Dataset):
+        return _open_dataset(X)
+    if isinstance(X, torch.Tensor):
+        X = unwrap(X)
+    if _holds_images(X):
+        return Pictures(list(X))
+    if getattr(X, "ndim", 2) > 2 or (isinstance(X, list) and np.ndim(X[:1]) > 2):
+        return _image_array(X)
+    return X
+
+
+def is_table(source: Any) -> bool:
+    """Whether an opened input has two axes (or too few, which scikit-learn then reports)."""
+    return not isinstance(source, Pictures) and getattr(source, "ndim", 2) <= 2
+
+
+def _holds_images(X: Any) -> bool:
+    is_sequence = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
+    first = next(iter(X), None) if is_sequence else None
+    return isinstance(first, str | os.PathLike | Image.Image) or getattr(first, "ndim", 0) >= 2
+
+
+def _open_dataset(dataset: Any) -> Any:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise TypeError(
+            "A torch Dataset needs __len__ and __getitem__, so that it can be shuffled."
+        )
+    if len(dataset) == 0:
+        raise ValueError("Found a Dataset with 0 samples, while a minimum of 1 is required.")
+    if getattr(unwrap(dataset[0]), "ndim", None) == 1:
+        return np.stack([unwrap(dataset[row]) for row in range(len(dataset))])
+    return Pictures(dataset)
+
+
+def _image_array(X: Any) -> np.ndarray:
+    array = np.asarray(X)
+    if array.dtype.kind not in "buif":
+        array = check_array(array, dtype=np.float32, allow_nd=True)
+    if array.ndim > 4 or array.size == 0:
+        raise ValueError(
+            "Expected at least one image, as (n, height, width), (n, height, width, channels) or "
+            f"(n, channels, height, width), but X has shape {array.shape}."
+        )
+    return array

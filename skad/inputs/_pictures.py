@@ -1,0 +1,49 @@
+"""Images that come one by one: files, PIL images and the items of a Dataset."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from skad.inputs._decode import Header, read_header
+from skad.inputs._layout import Shape, as_images
+from skad.inputs._samples import Rows
+
+
+class Pictures:
+    """A sequence whose items are paths, PIL images or arrays, of any sizes."""
+
+    def __init__(self, items: Any) -> None:
+        self.items = items
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, row: int) -> Any:
+        return unwrap(self.items[int(row)])
+
+    def headers(self, rows: Rows, image_shape: Shape | None) -> list[Header]:
+        return [self._header(row, image_shape) for row in rows]
+
+    def _header(self, row: int, image_shape: Shape | None) -> Header:
+        item = self[row]
+        if isinstance(item, np.ndarray):
+            height, width, channels = as_images(item[None], image_shape)[0].shape[1:]
+            return Header(height, width, channels, None)
+        return read_header(item)
+
+
+def unwrap(item: Any) -> Any:
+    """The image in an item such as `(image, label)`, with tensors as arrays."""
+    if isinstance(item, Mapping) and "image" in item:
+        item = item["image"]
+    elif isinstance(item, tuple | list):
+        item = item[0]
+    if isinstance(item, torch.Tensor):
+        return (item.float() if item.dtype == torch.bfloat16 else item).numpy(force=True)
+    if isinstance(item, np.ndarray | str | os.PathLike | Image.Image):
+        return item
+    raise TypeError(f"Expected a path, a PIL image, an array or a tensor, not {type(item)}.")

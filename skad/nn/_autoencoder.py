@@ -1,0 +1,151 @@
+"""One encoder and any number of decoders, built from a description."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Generator, Tensor, nn
+
+from skad.nn._acb import ACB, has_cross
+from skad.nn._patch import PatchConv2d, PatchConvTranspose2d
+
+PATCH = 4
+SLOPE = 0.2
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Everything that decides an autoencoder's layers."""
+
+    # "dense" for vectors; "pyramid" shrinks an image to one code; "local" codes each position.
+    kind: Literal["dense", "pyramid", "local"]
+    shape: tuple[int, ...]  # (features,) or (channels, height, width)
+    channels: tuple[int, ...]
+    latent_dim: int
+    code: Literal["relu", "sigmoid", "gaussian"] = "relu"
+    n_hypotheses: int = 1
+    asymmetric: bool = False
+    batch_norm: bool = False
+    bounded: bool = False  # ends in tanh, for inputs in [-1, 1]
+
+
+class Output(NamedTuple):
+    reconstructions: list[Tensor]  # one for each decoder
+    code: Tensor
+    log_variance: Tensor | None  # of a Gaussian code
+
+
+class Autoencoder(nn.Module):
+    """The network that `architecture` describes, initialised from `generator` alone."""
+
+    def __init__(self, architecture: Architecture, generator: Generator) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.encoder = _encoder(architecture, generator)
+        self.decoders = nn.ModuleList(
+            _decoder(architecture, generator) for _ in range(architecture.n_hypotheses)
+        )
+
+    def forward(self, x: Tensor, generator: Generator | None = None) -> Output:
+        """Encode and decode. A Gaussian code is sampled only if `generator` is given."""
+        code = sample = self.encoder(x)
+        log_variance = None
+        if self.architecture.code == "gaussian":
+            code, log_variance = code.chunk(2, dim=1)
+            sample, log_variance = code, log_variance.clamp(-20, 10)
+            if generator is not None:
+                noise = torch.randn(code.shape, generator=generator, dtype=x.dtype, device="cpu")
+                sample = code + noise.to(x.device) * (log_variance / 2).exp()
+        reconstructions = [decoder(sample) for decoder in self.decoders]
+        if self.architecture.bounded:
+            # In the input's precision: a half-precision tanh saturates early.
+            reconstructions = [r.to(x.dtype).tanh() for r in reconstructions]
+        return Output(reconstructions, code, log_variance)
+
+
+class _Stage(NamedTuple):
+    """One encoder layer, which a decoder layer undoes."""
+
+    outer: int
+    inner: int
+    kernel: tuple[int, int]
+    padding: tuple[int, int] = (0, 0)  # rows and columns that fill up the last patch
+
+
+def _stages(architecture: Architecture) -> list[_Stage]:
+    widths = list(
+        pairwise([architecture.shape[0], *architecture.channels, architecture.latent_dim])
+    )
+    if architecture.kind != "pyramid":
+        return [*(_Stage(*pair, (1, 1)) for pair in widths[:-1]), _Stage(*widths[-1], (3, 3))]
+    _, height, width = architecture.shape
+    stages = []
+    for pair in widths[:-1]:
+        kh, kw = min(PATCH, height), min(PATCH, width)
+        stages.append(_Stage(*pair, (kh, kw), (-height % kh, -width % kw)))
+        height, width = math.ceil(height / kh), math.ceil(width / kw)
+    return [*stages, _Stage(*widths[-1], (height, width))]
+
+
+def _encoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
+    *hidden, last = _stages(architecture)
+    layers: list[nn.Module] = []
+    for depth, stage in enumerate(hidden):
+        if any(stage.padding):
+            layers.append(nn.ZeroPad2d((0, stage.padding[1], 0, stage.padding[0])))
+        layers.append(_linear(architecture, stage, generator, decodes=False))
+        layers += _activation(architecture, stage.inner, normalise=depth > 0)
+    if architecture.code == "gaussian":
+        last = last._replace(inner=2 * last.inner)
+    layers.append(_linear(architecture, last, generator, decodes=False))
+    # No batch norm before the code: it would undo whatever the sparsity penalty does.
+    squash = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "gaussian": nn.Identity}[architecture.code]
+    return nn.Sequential(*layers, squash())
+
+
+def _decoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for depth, stage in reversed(list(enumerate(_stages(architecture)))):
+        layers.append(_linear(architecture, stage, generator, decodes=True))
+        if any(stage.padding):
+            layers.append(nn.ZeroPad2d((0, -stage.padding[1], 0, -stage.padding[0])))
+        if depth > 0:
+            layers += _activation(architecture, stage.outer, normalise=True)
+    return nn.Sequential(*layers)
+
+
+def _activation(architecture: Architecture, width: int, normalise: bool) -> list[nn.Module]:
+    dense = architecture.kind == "dense"
+    activation = nn.LeakyReLU(0.0 if dense else SLOPE, inplace=True)
+    if not (architecture.batch_norm and normalise):
+        return [activation]
+    norm = nn.BatchNorm1d if dense else nn.BatchNorm2d
+    return [norm(width, device="cpu", dtype=torch.float32), activation]
+
+
+def _linear(
+    architecture: Architecture, stage: _Stage, generator: Generator, decodes: bool
+) -> nn.Module:
+    n_in, n_out = (stage.inner, stage.outer) if decodes else (stage.outer, stage.inner)
+    # Built on the meta device, because torch's own initialisation draws on the global generator.
+    layer: nn.Linear | nn.Conv2d | nn.ConvTranspose2d
+    if architecture.kind == "dense":
+        layer, fan_in = nn.Linear(n_in, n_out, device="meta"), n_in
+    elif architecture.kind == "local" and stage.kernel != (1, 1):
+        layer = nn.Conv2d(n_in, n_out, stage.kernel, padding=1, device="meta")
+        fan_in = n_in * math.prod(stage.kernel)
+    elif decodes:
+        layer, fan_in = PatchConvTranspose2d(n_in, n_out, stage.kernel), n_in
+    else:
+        layer, fan_in = PatchConv2d(n_in, n_out, stage.kernel), n_in * math.prod(stage.kernel)
+    layer.weight = _uniform(layer.weight.shape, fan_in**-0.5, generator)
+    layer.bias = _uniform((n_out,), fan_in**-0.5, generator)
+    return ACB(layer) if architecture.asymmetric and has_cross(layer) else layer  # type: ignore[arg-type]
+
+
+def _uniform(shape: tuple[int, ...], bound: float, generator: Generator) -> nn.Parameter:
+    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    values = torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=layout)
+    return nn.Parameter(values.uniform_(-bound, bound, generator=generator))

@@ -1,0 +1,63 @@
+"""From a reconstruction to an error map, and from the map to a score."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+PEAK_SHARE = 0.005
+
+
+@dataclass(frozen=True)
+class ErrorRule:
+    """How errors are measured. Tables have `(n, features)` maps, images `(n, height, width)`."""
+
+    # What the squared error is divided by: the image's contrast, or each position's energy.
+    relative_to: Literal["contrast", "energy"] | None = None
+    block: int = 1  # residuals are averaged over blocks this wide before they are squared
+    pooling: Literal["mean", "peak"] = "mean"
+
+    def coarsen(self, x: Tensor) -> Tensor:
+        """Average over blocks, which drops noise and slight misplacement but keeps shapes."""
+        return x if self.block == 1 else F.avg_pool2d(x, self.block, ceil_mode=True)
+
+    def map(self, x: Tensor, reconstruction: Tensor) -> Tensor:
+        """The errors of a coarsened input and reconstruction."""
+        squares = (x - reconstruction).square()
+        if x.ndim == 2:
+            return squares
+        errors = squares.mean(1)
+        # Busy samples are harder to reconstruct without being any less normal. The powers stay
+        # below 1, so that a stronger anomaly still gets a higher score.
+        if self.relative_to == "contrast":
+            variance = x.square().mean((1, 2, 3)) - x.mean((2, 3)).square().mean(1)
+            return errors * (variance.clamp(min=0) + 0.05).rsqrt()[:, None, None]
+        if self.relative_to == "energy":
+            return errors * (x.square().mean(1) + 0.3) ** -0.4
+        return errors
+
+    def score(self, errors: Tensor) -> Tensor:
+        if self.pooling == "mean":
+            return errors.flatten(1).mean(1)
+        flat = smooth(errors).flatten(1)
+        return flat.topk(max(1, round(PEAK_SHARE * flat.shape[1]))).values.mean(1)
+
+
+def smooth(errors: Tensor) -> Tensor:
+    """Blur an image's error map slightly, keeping its mean."""
+    if errors.ndim == 2:
+        return errors
+    _, height, width = errors.shape
+    sigma = max(height, width) / 80
+    return _blur(height, sigma).to(errors) @ errors @ _blur(width, sigma).to(errors)
+
+
+def _blur(size: int, sigma: float) -> Tensor:
+    at = torch.arange(size, dtype=torch.float32, device="cpu")
+    gaps = at[:, None] - at
+    matrix = torch.exp(-0.5 * (gaps / sigma).square().clamp(max=100))
+    matrix = matrix / matrix.sum(1).max()
+    # What would spill over the border stays where it is.
+    return matrix + (gaps == 0) * (1 - matrix.sum(1))

@@ -1,0 +1,84 @@
+"""What training minimises."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from skad.nn._autoencoder import Output
+
+LOSERS_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The terms of the loss."""
+
+    cross_entropy: bool = False  # instead of the squared error
+    sparsity: float = 0.0
+    kl_weight: float = 0.0
+    winner_takes_all: bool = False
+    trim: float = 0.0  # share of each batch, the worst, that is left out
+    focus: float = 0.0  # weights each position by its relative error to this power
+
+
+class Loss(nn.Module):
+    """The mean over samples of the reconstruction error plus the penalties on the code."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.objective = objective
+
+    def forward(self, output: Output, target: Tensor) -> Tensor:
+        objective = self.objective
+        if len(output.reconstructions) == 1:
+            losses = self._errors(output.reconstructions[0], target)
+        else:
+            errors = torch.stack([self._errors(r, target) for r in output.reconstructions])
+            losses = errors.mean(0)
+            if objective.winner_takes_all:
+                # The losers keep a little of the gradient, or they would never come back.
+                losses = torch.lerp(errors.amin(0), losses, LOSERS_SHARE)
+        if n_trimmed := min(math.ceil(objective.trim * len(losses)), len(losses) - 1):
+            losses = losses.topk(len(losses) - n_trimmed, largest=False).values
+        loss = losses.mean()
+        if objective.sparsity:
+            loss = loss + objective.sparsity * output.code.float().abs().mean()
+        if output.log_variance is not None:
+            mean, log_variance = output.code.float(), output.log_variance.float()
+            divergence = (mean.square() + log_variance.exp() - log_variance - 1).mean() / 2
+            loss = loss + objective.kl_weight * divergence
+        return loss
+
+    def _errors(self, reconstruction: Tensor, target: Tensor) -> Tensor:
+        """One error for each sample."""
+        reconstruction, target = reconstruction.movedim(1, -1), target.movedim(1, -1)
+        if self.objective.cross_entropy:
+            chance = (reconstruction / 2 + 0.5).clamp(1e-6, 1 - 1e-6)
+            truth = (target / 2 + 0.5).clamp(0, 1)
+            errors = F.binary_cross_entropy_with_logits(chance.logit(), truth, reduction="none")
+            return errors.flatten(1).mean(1)
+        if not self.objective.focus:
+            return _MeanSquare.apply(reconstruction.flatten(1), target.flatten(1))
+        # Most positions show background. Unweighted, the rare ones would be learned last.
+        errors = _MeanSquare.apply(reconstruction, target).flatten(1)
+        relative = errors.detach() + 1e-12
+        weights = (relative / relative.mean()).clamp(max=4) ** self.objective.focus
+        return (errors * weights / weights.mean()).mean(1)
+
+
+class _MeanSquare(torch.autograd.Function):
+    """The squared error along the last axis, in a third of autograd's passes over memory."""
+
+    @staticmethod
+    def forward(ctx, estimate: Tensor, target: Tensor) -> Tensor:  # type: ignore[no-untyped-def]
+        residual = estimate.to(target.dtype, copy=True).sub_(target)
+        ctx.save_for_backward(residual)
+        return torch.linalg.vector_norm(residual, dim=-1).square_().div_(residual.shape[-1])
+
+    @staticmethod
+    def backward(ctx, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[no-untyped-def]
+        (residual,) = ctx.saved_tensors
+        return residual * (grad[..., None] * (2 / residual.shape[-1])), None

@@ -1,0 +1,89 @@
+"""From the input's units to the network's, and back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+# "standard": each column alone. "whitened": channels together. "bounded": onto [-1, 1].
+Scaling = Literal["standard", "whitened", "bounded"]
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Statistics of each channel or column, in float64. `+` merges those of two batches."""
+
+    count: int
+    mean: Tensor
+    scatter: Tensor  # summed products of deviations: a matrix if "whitened", else its diagonal
+    low: Tensor
+    high: Tensor
+
+    @classmethod
+    def of(cls, batch: Tensor, scaling: Scaling) -> "Moments":
+        values = batch.movedim(1, -1).flatten(0, -2).double()
+        mean = values.mean(0)
+        centred = values - mean
+        scatter = centred.T @ centred if scaling == "whitened" else centred.square().sum(0)
+        return cls(len(values), mean, scatter, values.amin(0), values.amax(0))
+
+    def __add__(self, other: "Moments") -> "Moments":
+        count, gap = self.count + other.count, other.mean - self.mean
+        between = gap.outer(gap) if self.scatter.ndim == 2 else gap.square()
+        return Moments(
+            count,
+            self.mean + gap * other.count / count,
+            self.scatter + other.scatter + between * self.count * other.count / count,
+            self.low.minimum(other.low),
+            self.high.maximum(other.high),
+        )
+
+
+class Scaler(nn.Module):
+    """An affine map of the channel axis: `weight` is a matrix, or one factor for each channel."""
+
+    mean: Tensor
+    weight: Tensor
+
+    def __init__(self, mean: Tensor, weight: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("mean", mean)
+        self.register_buffer("weight", weight)
+
+    @classmethod
+    def standardising(cls, moments: Moments) -> "Scaler":
+        std = (moments.scatter / moments.count).sqrt()
+        return cls(moments.mean, 1 / torch.where(_varies(moments), std, 1.0))
+
+    @classmethod
+    def bounding(cls, low: Tensor, high: Tensor) -> "Scaler":
+        return cls((low + high) / 2, 2 / torch.where(high > low, high - low, 2.0))
+
+    @classmethod
+    def whitening(cls, moments: Moments, floor: float) -> "Scaler":
+        """Decorrelate, to a mean variance of 1. `floor` keeps empty directions from blowing up."""
+        covariance = moments.scatter / moments.count
+        if not _varies(moments).any():
+            return cls(moments.mean, torch.eye(len(covariance)).to(covariance))
+        variances, axes = torch.linalg.eigh(covariance)
+        variances = variances.clamp(min=0)
+        factors = (variances + floor * variances.mean()).rsqrt()
+        factors /= (variances * factors.square()).mean().sqrt()
+        return cls(moments.mean, (axes * factors) @ axes.T)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Channels last, where they lie in memory.
+        centred = x.movedim(1, -1).to(self.mean.dtype, copy=True).sub_(self.mean)
+        scaled = centred @ self.weight if self.weight.ndim == 2 else centred.mul_(self.weight)
+        return scaled.movedim(-1, 1)
+
+    def inverse(self, x: Tensor) -> Tensor:
+        x = x.movedim(1, -1).to(self.mean.dtype)
+        unscaled = x @ self.weight.inverse() if self.weight.ndim == 2 else x / self.weight
+        return (unscaled + self.mean).movedim(-1, 1)
+
+
+def _varies(moments: Moments) -> Tensor:
+    """False where the values differ by no more than rounding."""
+    return moments.high - moments.low > 1e-14 * moments.mean.abs()

@@ -1,0 +1,87 @@
+"""A trained detector as one torch module: features in, errors out."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from skad.nn._acb import fold_acb
+from skad.nn._autoencoder import Autoencoder
+from skad.nn._backbone import Backbone, centre_weights, stack
+from skad.nn._batch_norm import fold_batch_norm_
+from skad.nn._error import ErrorRule, smooth
+from skad.nn._scaler import Scaler
+
+
+class Verdict(NamedTuple):
+    score: Tensor
+    errors: Tensor  # the winner's error map
+    winner: Tensor
+
+
+class Scorer(nn.Module):
+    """Scales, reconstructs and compares, with a folded copy of `network`.
+
+    Its methods take features: what `backbone` returns, or without one, pixels or rows.
+    """
+
+    def __init__(
+        self, backbone: Backbone | None, scaler: Scaler, network: Autoencoder, rule: ErrorRule
+    ) -> None:
+        super().__init__()
+        self.backbone, self.scaler, self.rule = backbone, scaler, rule
+        self.network = fold_acb(network).requires_grad_(False)
+        fold_batch_norm_(self.network)
+        self.network.to(scaler.mean.device, scaler.mean.dtype)
+
+    def forward(self, features: Tensor) -> Verdict:
+        x = self.scaler(features)
+        target = self.rule.coarsen(x)
+        maps = [
+            self.rule.map(target, self.rule.coarsen(reconstruction))
+            for reconstruction in self.network(x).reconstructions
+        ]
+        # NaN comes from overflow on huge values, which are as anomalous as can be.
+        largest = torch.finfo(torch.float32).max
+        scores = [self.rule.score(errors).nan_to_num(largest, largest) for errors in maps]
+        if len(maps) == 1:
+            return Verdict(scores[0], maps[0], torch.zeros_like(scores[0], dtype=torch.int64))
+        score, winner = torch.stack(scores).min(0)
+        return Verdict(score, _pick(maps, winner), winner)
+
+    def encode(self, features: Tensor) -> Tensor:
+        return self.network(self.scaler(features)).code.flatten(1)
+
+    def reconstruct(self, features: Tensor) -> Tensor:
+        reconstructions = self.network(self.scaler(features)).reconstructions
+        return self.scaler.inverse(_pick(reconstructions, self(features).winner))
+
+    def peak(self, verdict: Verdict) -> Tensor:
+        """The highest value of each sample's heat map."""
+        if self.backbone is not None and self.backbone.spec.pooled:
+            return verdict.score
+        return smooth(verdict.errors).flatten(1).amax(1)
+
+    def explain(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores and heat maps of pixels or rows."""
+        if self.backbone is None or not self.backbone.spec.pooled:
+            verdict = self(samples if self.backbone is None else self.backbone(samples))
+            return verdict.score, smooth(verdict.errors)
+        # Pooled features are a weighted sum over positions, so their error is one too.
+        maps = self.backbone.maps(samples)
+        features, grid = self.backbone.pool(maps), stack(maps)
+        reconstruction = self.reconstruct(features)
+        pull = (features - reconstruction) * self.scaler.weight.square()
+        shares = ((grid - reconstruction[..., None, None]) * pull[..., None, None]).sum(1)
+        shares = (shares * centre_weights(grid)).clamp(min=1e-30)
+        score = self(features).score
+        return score, shares * (score / shares.amax((1, 2)))[:, None, None]
+
+
+def _pick(candidates: list[Tensor], winner: Tensor) -> Tensor:
+    picked = candidates[0]
+    for index, candidate in enumerate(candidates[1:], start=1):
+        picked = torch.where(
+            (winner == index).view(-1, *[1] * (picked.ndim - 1)), candidate, picked
+        )
+    return picked

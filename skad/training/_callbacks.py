@@ -1,0 +1,55 @@
+"""The callbacks that skad adds."""
+
+import math
+from typing import Any
+
+from skorch.callbacks import Callback
+from tqdm.auto import tqdm
+
+WARM_UP = 0.1
+
+
+class _EveryStep(Callback):
+    """Counts this fit's training steps, wherever it resumed."""
+
+    def __init__(self, first_epoch: int) -> None:
+        self.first_epoch = first_epoch
+
+    def on_epoch_begin(self, net: Any, dataset_train: Any = None, **kwargs: Any) -> None:
+        self.total_ = net.max_epochs * dataset_train.count
+        self.step_ = (len(net.history) - 1 - self.first_epoch) * dataset_train.count
+
+    def on_batch_end(self, net: Any, training: bool = False, **kwargs: Any) -> None:
+        self.step_ += training
+
+
+class OneCycle(_EveryStep):
+    """Raises the learning rate to `lr`, then lowers it to zero along a cosine."""
+
+    def on_batch_begin(self, net: Any, training: bool = False, **kwargs: Any) -> None:
+        if not training:
+            return
+        done = (self.step_ + 0.5) / self.total_
+        falling = (1 + math.cos(math.pi * max(done - WARM_UP, 0) / (1 - WARM_UP))) / 2
+        for group in net.optimizer_.param_groups:
+            group["lr"] = net.lr * min(done / WARM_UP, falling)
+
+
+class Progress(_EveryStep):
+    """One bar for the whole fit."""
+
+    def on_train_begin(self, net: Any, **kwargs: Any) -> None:
+        self.bar_ = tqdm(desc="Training", unit="step")
+
+    def on_batch_end(self, net: Any, training: bool = False, **kwargs: Any) -> None:
+        super().on_batch_end(net, training)
+        self.bar_.total = self.total_
+        self.bar_.update(self.step_ - self.bar_.n)
+
+    def on_epoch_end(self, net: Any, **kwargs: Any) -> None:
+        row = net.history[-1]
+        losses = {key: row[key] for key in ("train_loss", "valid_loss") if key in row}
+        self.bar_.set_postfix(losses, refresh=False)
+
+    def on_train_end(self, net: Any, **kwargs: Any) -> None:
+        vars(self).pop("bar_").close()

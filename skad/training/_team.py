@@ -1,0 +1,50 @@
+"""The processes that train one detector together: one, unless a launcher started several."""
+
+import atexit
+import multiprocessing
+import os
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, device: torch.device) -> "Team":
+        """The team that `torchrun` or `accelerate launch` has started, or a team of one."""
+        if not dist.is_available():
+            return cls()
+        # A search's workers inherit the launcher's variables, but were not launched by it.
+        launched = "LOCAL_RANK" in os.environ and multiprocessing.parent_process() is None
+        if launched and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def parallel(self, module: nn.Module) -> nn.Module:
+        """`module`, with its gradients averaged over the team."""
+        return module if self.size == 1 else nn.parallel.DistributedDataParallel(module)
+
+    def agree_on_buffers(self, module: nn.Module) -> None:
+        """Batch norm's statistics differ after the last step, until all take the first's."""
+        if self.size > 1:
+            for buffer in module.buffers():
+                dist.broadcast(buffer, src=0)
