@@ -1,0 +1,104 @@
+"""HAM10000: dermatoscopic images of skin lesions."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from sklearn.utils import Bunch
+
+from skad.datasets._csv import read_columns
+from skad.datasets._subsets import Seed, SubsetName, find_normal, split_groups, take_subset
+from skad.inputs import list_images
+
+_DIAGNOSES = ("akiec", "bcc", "bkl", "df", "mel", "nv", "vasc")
+
+
+def load_ham10000(
+    folder: str | os.PathLike[str],
+    *,
+    normal: str = "nv",
+    subset: SubsetName = "train",
+    test_size: float = 0.2,
+    split_seed: int = 0,
+    shuffle: bool = True,
+    random_state: Seed = 0,
+) -> Bunch:
+    """List the images of HAM10000, with nevi as normal.
+
+    Parameters
+    ----------
+    folder : str or path-like
+        Holds `HAM10000_metadata.csv`, and the images in any folders below it. If it has a
+        `split.csv`, with the columns `image_id` and `split`, that is the split.
+    normal : str, default "nv"
+        The normal diagnosis.
+    subset : {"train", "test", "all"}, default "train"
+    test_size : float, default 0.2
+        Without `split.csv`: the share of the normal lesions that are tested on, beside all the
+        other lesions. The images of a lesion stay on one side.
+    split_seed : int, default 0
+        Without `split.csv`: picks those lesions.
+    shuffle : bool, default True
+    random_state : int, RandomState or None, default 0
+        Sets the order.
+
+    Returns
+    -------
+    Bunch
+        `X` holds paths, `classes` diagnoses and `groups` lesion ids. `follow_up` is True for an
+        image from follow-up imaging, which only nevi have.
+    """
+    metadata, split = Path(folder, "HAM10000_metadata.csv"), Path(folder, "split.csv")
+    ids, lesions, classes, methods = read_columns(
+        metadata, "image_id", "lesion_id", "dx", "dx_type"
+    )
+    _require_unique(metadata, ids)
+    _require_among(metadata, "dx", classes, _DIAGNOSES)
+    is_normal = find_normal(classes, normal)
+    if split.exists():
+        sides = _read_sides(split, ids)
+    else:
+        sides = split_groups(lesions, is_normal, test_size, split_seed)
+    return take_subset(
+        subset,
+        sides,
+        is_normal,
+        shuffle,
+        random_state,
+        X=_find_images(folder, ids),
+        classes=classes,
+        groups=lesions,
+        follow_up=np.char.lower(methods) == "follow_up",
+    )
+
+
+def _read_sides(path: Path, ids: np.ndarray) -> np.ndarray:
+    """An image that the file does not list is on neither side."""
+    listed, sides = read_columns(path, "image_id", "split")
+    _require_unique(path, listed)
+    _require_among(path, "split", sides, ("train", "test"))
+    if unknown := np.setdiff1d(listed, ids).tolist():
+        raise ValueError(f"'{path}' lists {unknown[0]!r}, which is not in the metadata.")
+    side_of = dict(zip(listed, sides, strict=True))
+    return np.array([side_of.get(image, "") for image in ids])
+
+
+def _find_images(folder: str | os.PathLike[str], ids: np.ndarray) -> np.ndarray:
+    path_of = {Path(path).stem: path for path in list_images(folder)}
+    if missing := [image for image in ids.tolist() if image not in path_of]:
+        raise FileNotFoundError(
+            f"'{folder}' lacks {len(missing)} of the {len(ids)} images in its metadata, "
+            f"such as {missing[0]!r}."
+        )
+    return np.array([path_of[image] for image in ids])
+
+
+def _require_unique(path: Path, ids: np.ndarray) -> None:
+    if repeated := [image for image, count in Counter(ids.tolist()).items() if count > 1]:
+        raise ValueError(f"'{path}' lists {repeated[0]!r} more than once.")
+
+
+def _require_among(path: Path, column: str, values: np.ndarray, known: tuple[str, ...]) -> None:
+    if unknown := np.setdiff1d(values, known).tolist():
+        raise ValueError(f"'{path}' has the {column} {unknown[0]!r}, which is not one of {known}.")
