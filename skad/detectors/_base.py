@@ -17,7 +17,7 @@ from skorch.history import History
 from torch import Tensor
 
 from skad.detectors._fitting import Fit
-from skad.detectors._labels import Coding, read_labels
+from skad._labels import Coding, read_labels
 from skad.detectors._model import Model
 from skad.detectors._parameters import Parameters, check_parameters
 from skad.detectors._plan import Plan, make_plan
@@ -48,6 +48,8 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
         μ and σ of the errors of the normal samples that set the threshold.
     mask_threshold_ : float
         `defect_mask` marks what lies above it in `anomaly_map`.
+    coding_ : object
+        Its `normal` and `anomaly` are the two labels that `predict` gives.
     image_size_ : (height, width) or None
         The size that images are brought to.
     history_ : skorch.history.History
@@ -86,7 +88,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
         check_parameters(self)
         warm = self.warm_start and self.__sklearn_is_fitted__()
         source = self._open(X, reset=not warm, all_normal=y is None)
-        known = self._coding if warm else None
+        known = self.coding_ if warm else None
         is_normal, coding = read_labels(
             y, len(source), self.normal_label, known=known, training=True
         )
@@ -98,7 +100,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
         fit = Fit(self, source, rows, self._model if warm else None)
         self._model: Model
         self._model, reference, self._net = fit.run(groups, self.history_ if warm else [])
-        self._coding: Coding = known or coding
+        self.coding_: Coding = known or coding
         self.history_: History = History({**row, "batches": []} for row in self._net.history)
         if isinstance(source, Pictures) and not warm:
             self.n_features_in_ = self._model.form.shape[1]
@@ -130,7 +132,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
             self._set_thresholds(self._reference)
             return self
         source = self._open(X_normal, all_normal=y is None)
-        is_normal = read_labels(y, len(source), self.normal_label, known=self._coding)[0]
+        is_normal = read_labels(y, len(source), self.normal_label, known=self.coding_)[0]
         is_normal = np.ones(len(source), bool) if is_normal is None else is_normal
         if is_normal.sum() < 2:
             raise ValueError(f"calibrate needs at least 2 normal samples, not {is_normal.sum()}.")
@@ -177,12 +179,12 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The margin to the threshold, positive for the greater of the two labels."""
-        return (self.score_samples(X) - self.offset_) * self._coding.sign
+        return (self.score_samples(X) - self.offset_) * self.coding_.sign
 
     def predict(self, X: Any) -> np.ndarray:
         """+1 for normal and -1 for an anomaly, or the two labels that `fit` was given."""
         errors = self.anomaly_score(X)
-        return self._coding.labels(self.is_anomalous(errors))
+        return self.coding_.labels(self.is_anomalous(errors))
 
     def is_anomalous(self, errors: Any) -> np.ndarray:
         """Which of the values from `anomaly_score` the threshold flags."""
@@ -199,7 +201,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
         """ROC AUC: against `y`, or without one, against synthetic anomalies made from `X`."""
         form = self._fitted().form
         source = self._open(X, all_normal=y is None)
-        is_normal = read_labels(y, len(source), self.normal_label, known=self._coding)[0]
+        is_normal = read_labels(y, len(source), self.normal_label, known=self.coding_)[0]
         if is_normal is not None and (is_normal.all() or not is_normal.any()):
             message = "y has one class, so there is no AUC. Leave y out to use synthetic anomalies."
             warnings.warn(message, UndefinedMetricWarning, stacklevel=2)

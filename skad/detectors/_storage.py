@@ -8,7 +8,7 @@ import torch
 from skorch.history import History
 
 from skad.detectors._features import Extractor
-from skad.detectors._labels import Coding
+from skad._labels import Coding
 from skad.detectors._model import Model
 from skad.detectors._pretrained import rebuild_backbone
 from skad.detectors._threshold import Reference, Threshold
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
-_RECORDS = {"_coding": Coding, "_reference": Reference, "_threshold": Threshold}
+_RECORDS = {"coding_": Coding, "_reference": Reference, "_threshold": Threshold}
 
 
 def dump_state(detector: "AutoencoderDetector") -> dict[str, Any]:

@@ -118,7 +118,7 @@ def _decoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
 
 def _activation(architecture: Architecture, width: int, normalise: bool) -> list[nn.Module]:
     dense = architecture.kind == "dense"
-    activation = nn.LeakyReLU(0.0 if dense else SLOPE, inplace=True)
+    activation = nn.ReLU(inplace=True) if dense else nn.LeakyReLU(SLOPE, inplace=True)
     if not (architecture.batch_norm and normalise):
         return [activation]
     norm = nn.BatchNorm1d if dense else nn.BatchNorm2d

@@ -1,0 +1,8 @@
+"""`python -m skad`."""
+
+import sys
+
+from skad.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
