@@ -1,0 +1,40 @@
+"""`skad demo`."""
+
+from argparse import Namespace
+
+import numpy as np
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+from skad.cli._files import check_output
+from skad.cli._findings import Findings
+from skad.cli._report import write_report
+from skad.detectors import ACBAutoencoder, MultiHypothesisAE, SparseCAEDetector
+
+
+def run(args: Namespace) -> None:
+    check_output(args.report)
+    digits = load_digits()
+    train, test = train_test_split(
+        np.arange(len(digits.target)), test_size=1 / 3, stratify=digits.target, random_state=0
+    )
+    zeros, unseen = digits.images[train[digits.target[train] == 0]], digits.images[test]
+    names = [f"digit {digits.target[row]}, row {row}" for row in test]
+    classes = [f"digit {digit}" for digit in digits.target[test]]
+    print(f"Learning the digit 0 from {len(zeros)} images, then scoring {len(test)} unseen digits.")
+    print(f"\n{'Detector':<20}{'AUC':>6}{'False alarms':>20}{'Detections':>20}", flush=True)
+    runs = []
+    for model in (SparseCAEDetector, ACBAutoencoder, MultiHypothesisAE):
+        detector = model(random_state=0, **args.params).fit(zeros)
+        found = Findings(
+            detector, unseen, names, detector.anomaly_score(unseen), classes, "digit 0"
+        )
+        alarms, detections = (_share(found.flags[r]) for r in (found.is_normal, ~found.is_normal))
+        print(f"{model.__name__:<20}{found.auc:>6.3f}{alarms:>20}{detections:>20}", flush=True)
+        runs.append(found)
+    write_report(runs[0], "scikit-learn's digits", args.report)
+    print(f"\nOpen {args.report!r} to see what the first of them flagged, and why.")
+
+
+def _share(flags: np.ndarray) -> str:
+    return f"{flags.sum()} of {len(flags)} ({flags.mean():.0%})"

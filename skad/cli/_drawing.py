@@ -1,0 +1,67 @@
+"""The report's pictures, as HTML that needs no other file and no plotting library."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from PIL import Image
+
+from skad.plot._evidence import bin_edges
+
+# Evenly spaced stops along matplotlib's "inferno", which `skad.plot` uses.
+_HEAT = np.array(
+    [(0, 0, 4), (66, 10, 104), (147, 38, 103), (221, 81, 58), (252, 165, 10), (252, 255, 164)]
+)
+HEAT_GRADIENT = ", ".join(f"rgb({red} {green} {blue})" for red, green, blue in _HEAT)
+
+_TINY = 64
+_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 860, 30, 200
+
+
+def heat_colours(errors: np.ndarray, top: float) -> np.ndarray:
+    stops = np.linspace(0, top or 1, len(_HEAT))
+    channels = [np.interp(np.nan_to_num(errors, nan=top), stops, values) for values in _HEAT.T]
+    return np.stack(channels, axis=-1).round().astype(np.uint8)
+
+
+def image_tag(pixels: np.ndarray, alt: str) -> str:
+    # JPEG keeps photographs small, but would smear an image whose every pixel shows.
+    kind = "png" if max(pixels.shape[:2]) <= _TINY else "jpeg"
+    encoded = io.BytesIO()
+    Image.fromarray(pixels).save(encoded, kind, quality=85)
+    data = base64.b64encode(encoded.getvalue()).decode()
+    return f'<img class="{kind}" alt="{alt}" src="data:image/{kind};base64,{data}">'
+
+
+def histogram(groups: Mapping[str, np.ndarray], thresholds: Sequence[float]) -> str:
+    """An SVG of the share of each group's scores in each bin. The keys are CSS classes."""
+    edges, is_logarithmic = bin_edges(np.concatenate([*groups.values()]), thresholds)
+    xs = np.linspace(_LEFT, _RIGHT, len(edges))
+    counts = {name: np.histogram(scores, edges)[0] for name, scores in groups.items()}
+    tallest = max(found.max() / found.sum() for found in counts.values())
+    shapes = [f'<path class="axis" d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}"/>']
+    for name, found in counts.items():
+        for at in np.flatnonzero(found):
+            # One image in 100,000 is what the reader is looking for, so no bar is too low to see.
+            height = max(2, found[at] / found.sum() / tallest * (_BOTTOM - _TOP))
+            shapes.append(
+                f'<rect class="{name}" x="{xs[at]:.1f}" y="{_BOTTOM - height:.1f}" '
+                f'width="{xs[1] - xs[0] - 1:.1f}" height="{height:.1f}"><title>{found[at]:,} '
+                f"from {edges[at]:.3g} to {edges[at + 1]:.3g}</title></rect>"
+            )
+    for bound, anchor in zip(thresholds[::-1], ("start", "end"), strict=False):
+        x = float(np.interp(bound, edges, xs))
+        shapes.append(f'<path class="threshold" d="M{x:.1f} {_TOP - 8}V{_BOTTOM}"/>')
+        shapes.append(_text(x, _TOP - 14, f"{bound:.4g}", anchor if thresholds[1:] else "middle"))
+    for x, edge in zip(xs[::5], edges[::5], strict=True):
+        shapes.append(_text(x, _BOTTOM + 18, f"{edge:.3g}"))
+    title = "Anomaly score" + " (logarithmic)" * is_logarithmic
+    shapes.append(_text((_LEFT + _RIGHT) / 2, _BOTTOM + 40, title))
+    shapes.append(_text(_LEFT - 6, _TOP + 5, f"{tallest:.0%}", "end"))
+    shapes.append(_text(_LEFT - 6, _BOTTOM, "0%", "end"))
+    return f'<svg viewBox="0 0 900 250" role="img" aria-label="Histogram">{"".join(shapes)}</svg>'
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y}" text-anchor="{anchor}">{text}</text>'

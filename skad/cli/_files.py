@@ -1,0 +1,66 @@
+"""The files that commands read and write."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import joblib
+
+from skad._atomic import atomic_path
+from skad.detectors import AutoencoderDetector
+from skad.inputs import list_images
+
+
+def normal_images(folder: str, all_normal: bool) -> list[str]:
+    """A tree of folders usually means classes or masks, so the user has to vouch for one."""
+    paths = list_images(folder)
+    folders = sorted({os.path.dirname(path) for path in paths})
+    if len(folders) > 1 and not all_normal:
+        names = ", ".join(repr(os.path.relpath(name, folder)) for name in folders[:6])
+        raise ValueError(
+            f"{folder!r} has images in {len(folders)} folders ({names}), so it may hold anomalies "
+            "or masks. Name the folder of normal images, or add --all-normal if all are normal."
+        )
+    return paths
+
+
+def subfolders(paths: Sequence[str], folder: str, depth: int = 1) -> list[str]:
+    """The subfolder of `folder` that holds each of its `paths`, `depth` levels down at most."""
+    start = len(os.path.join(folder, ""))
+    return [os.sep.join(path[start:].split(os.sep)[:-1][:depth]) or "." for path in paths]
+
+
+def check_output(output: str, inputs: Sequence[str] = ()) -> None:
+    """Fail now rather than after a long run."""
+    target = Path(output).resolve()
+    if output.endswith(os.sep) or (target.exists() and not target.is_file()):
+        raise ValueError(f"Cannot write {output!r}: it must name a regular file.")
+    if target.exists():
+        if any(os.path.exists(path) and target.samefile(path) for path in inputs):
+            raise ValueError(f"Cannot write {output!r}: it is also an input.")
+        if not os.access(target, os.W_OK):
+            raise ValueError(f"Cannot write {output!r}: it is read-only.")
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise ValueError(f"Cannot write {output!r}: {error.strerror}.") from error
+
+
+def load_detector(path: str) -> AutoencoderDetector:
+    with open(path, "rb") as file:
+        try:
+            detector = joblib.load(file)
+        except Exception as error:  # unpickling the wrong file raises all sorts
+            raise ValueError(f"Cannot load {path!r} as a detector: {error!r}") from error
+    if not isinstance(detector, AutoencoderDetector):
+        raise ValueError(f"{path!r} holds a {type(detector).__name__}, not a skad detector.")
+    if not detector.__sklearn_is_fitted__():
+        raise ValueError(f"The detector in {path!r} has not been fitted.")
+    return detector
+
+
+def save_detector(detector: AutoencoderDetector, path: str) -> None:
+    with atomic_path(path) as scratch:
+        # The progress bars were for this command, not for the program that loads the file.
+        joblib.dump(detector.set_params(verbose=0), scratch)

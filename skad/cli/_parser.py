@@ -1,0 +1,165 @@
+"""The commands and their options. To keep help quick, this imports only the standard library."""
+
+import argparse
+import ast
+import re
+from typing import Any, NoReturn
+
+from skad import __version__
+
+MODELS = {
+    "sparse": "SparseCAEDetector",
+    "acb": "ACBAutoencoder",
+    "multi-hypothesis": "MultiHypothesisAE",
+    "cae": "CAEDetector",
+    "vae": "VAEDetector",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"skad: error: {message} (see '{self.prog} --help')\n")
+
+
+class _Parameter(argparse.Action):
+    """Collects detector parameters in `args.params`, which so holds only those that were given."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, option: str | None = None) -> None:
+        name, value = value if self.dest == "set" else (self.dest, value)
+        args.params = {**args.params, name: value}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="skad", description="Find anomalous images with an autoencoder.")
+    parser.add_argument("--version", action="version", version=f"skad {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, add_options, summary in [
+        ("fit", _fit, "Train a detector on a folder of normal images."),
+        ("score", _score, "Score a folder of images, into a CSV file and a report."),
+        ("calibrate", _calibrate, "Set a detector's threshold again, without training."),
+        ("export", _export, "Write a detector as an ONNX graph."),
+        ("demo", _demo, "Try three detectors on scikit-learn's digits, with no download."),
+    ]:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(params={})
+        add_options(command)
+        command.add_argument("--traceback", action="store_true", help="show errors in full")
+    return parser
+
+
+def _fit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help="normal images")
+    _output(parser, "detector.joblib")
+    parser.add_argument("--model", choices=MODELS, default="sparse", help="default: sparse")
+    _all_normal(parser)
+    parser.add_argument(
+        "--group-by-subfolder",
+        action="store_true",
+        help="each subfolder holds normal images of one source, such as a video: hold out whole "
+        "subfolders to set the threshold",
+    )
+    _quiet(parser)
+    group = parser.add_argument_group("detector")
+    _parameter(group, "--backbone", "a pretrained network: auto, a timm name or a folder", "NAME")
+    _parameter(group, "--pooling", "mean (default), or peak for small defects", "{mean,peak}")
+    _parameter(group, "--image-size", "what images are resized to", "N|HxW", type=_size)
+    _parameter(group, "--epochs", "passes over the images", "N", type=int, dest="max_epochs")
+    _parameter(group, "--seed", "makes the fit repeatable", "N", type=int, dest="random_state")
+    _parameter(group, "--set", "any other parameter; repeatable", "NAME=VALUE", type=_setting)
+    _threshold(parser)
+
+
+def _score(parser: argparse.ArgumentParser) -> None:
+    _detector(parser)
+    parser.add_argument("folder", metavar="FOLDER", help="images, in any subfolders")
+    _output(parser, "scores.csv")
+    parser.add_argument("--report", metavar="FILE", help="also write a report, such as report.html")
+    parser.add_argument(
+        "--normal", metavar="SUBFOLDER", help="the normal images in FOLDER, for the AUC by class"
+    )
+    _quiet(parser)
+    parser.epilog = "The exit status is 3 if some files were unreadable. The rest are still scored."
+
+
+def _calibrate(parser: argparse.ArgumentParser) -> None:
+    _detector(parser)
+    parser.add_argument(
+        "folder",
+        metavar="FOLDER",
+        nargs="?",
+        help="normal images that were not trained on; default: the stored errors",
+    )
+    _output(parser, "calibrated.joblib")
+    _all_normal(parser)
+    _quiet(parser)
+    _threshold(parser).add_argument(
+        "--anomalies", metavar="FOLDER", help="take the best F1 on these and the normal images"
+    )
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    _detector(parser)
+    _output(parser, "detector.onnx")
+    parser.add_argument(
+        "--input-size", metavar="N|HxW", type=_size, help="the size of the images it will be given"
+    )
+
+
+def _demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--report", metavar="FILE", default="skad-demo.html", help="default: %(default)s"
+    )
+    _parameter(parser, "--epochs", "passes over the images", "N", type=int, dest="max_epochs")
+
+
+def _threshold(parser: argparse.ArgumentParser) -> Any:
+    """Returns the group of rules, of which only one may be given."""
+    group = parser.add_argument_group("threshold")
+    _parameter(group, "--tail", "upper (default), or both to flag low errors too", "{upper,both}")
+    rules = group.add_mutually_exclusive_group()
+    for flag, metavar, meaning in [
+        ("--n-sigma", "K", "the mean normal error plus K standard deviations (default: 1.5)"),
+        ("--false-alarm-rate", "SHARE", "flag this share of unseen normal images"),
+        ("--contamination", "SHARE", "this share of FOLDER is anomalous"),
+    ]:
+        _parameter(rules, flag, meaning, metavar, type=float)
+    return rules
+
+
+def _parameter(group: Any, flag: str, meaning: str, metavar: str, **options: Any) -> None:
+    group.add_argument(flag, action=_Parameter, help=meaning, metavar=metavar, **options)
+
+
+def _detector(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "detector", metavar="DETECTOR", help="a joblib file that you trust: loading it can run code"
+    )
+
+
+def _output(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", required=True, help=f"such as {example}")
+
+
+def _all_normal(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all-normal", action="store_true", help="all subfolders are normal too")
+
+
+def _quiet(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress or summary")
+
+
+def _size(text: str) -> int | tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)(?:[x×,]([1-9]\d*))?", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"expected a size such as 128 or 96x128, not {text!r}")
+    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    try:
+        return name.replace("-", "_"), ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError):
+        return name.replace("-", "_"), value
