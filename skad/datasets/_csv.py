@@ -13,7 +13,7 @@ def read_columns(path: Path, *names: str) -> list[np.ndarray]:
         reader = csv.reader(file, skipinitialspace=True)
         lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     lines = [(number, cells) for number, cells in lines if any(cells)]
-    header = lines[0][1] if lines else []
+    header = [cell.lower() for cell in lines[0][1]] if lines else []
     if any(header.count(name) != 1 for name in names):
         raise ValueError(
             f"'{path}' must be comma-separated UTF-8 that starts with a header with each of "

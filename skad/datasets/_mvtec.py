@@ -47,7 +47,8 @@ def load_mvtec(
     sides = np.repeat(["train", "test"], [len(train[0]), len(test[0])])
     is_normal = find_normal(classes, "good")
     masks, has_mask = np.full(len(X), None), ~is_normal & (sides == "test")
-    masks[has_mask] = _find_masks(folder / "ground_truth", X[has_mask], classes[has_mask])
+    if subset != "train":  # a set without masks can still be trained on
+        masks[has_mask] = _find_masks(folder / "ground_truth", X[has_mask], classes[has_mask])
     return take_subset(
         subset,
         sides,
@@ -90,8 +91,8 @@ def load_masks(
 
 
 def _find_masks(folder: Path, images: np.ndarray, classes: np.ndarray) -> list[str | None]:
-    if not folder.is_dir():
-        return [None] * len(images)
+    if len(images) == 0:
+        return []
     mask_of = {
         (kind, Path(path).stem.removesuffix("_mask")): str(path)
         for path, kind in zip(*list_classes(folder), strict=True)
