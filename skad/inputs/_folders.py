@@ -1,20 +1,24 @@
 """Finding the images in a folder."""
 
+import codecs
 import os
+import re
 from collections.abc import Iterator
 
 StrPath = str | os.PathLike[str]
 
 _IMAGES = """
     avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png pnm ppm svg tif tiff webp dcm
-    dicom
+    dicom eps fit fits raw
 """.split()  # noqa: SIM905
 _DOCUMENTS = """
     csv tsv txt md rst rtf log json xml xmp yaml yml toml ini cfg html htm pdf doc docx odt xls
-    xlsx ods ppt pptx pages numbers parquet db sqlite lnk url py pyc ipynb joblib pkl pt onnx
+    xlsx ods ppt pptx pages numbers parquet db sqlite lnk url webloc py pyc ipynb joblib pkl pt onnx
     zip tar tgz 7z rar
 """.split()  # noqa: SIM905
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
+_NOT_IMAGE_STARTS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"book\0\0\0\0mark")  # a Mac alias
+_NOT_TEXT = re.compile(rb"[\x00-\x06\x0e-\x19]")
 
 
 def list_images(folder: StrPath) -> list[str]:
@@ -61,12 +65,13 @@ def _may_be_image(path: str) -> bool:
         return suffix in _IMAGES
     if not os.path.isfile(path):
         return False
-    # DICOM and camera raw files go by many names, or none. Unlike text, they hold zero bytes.
+    # DICOM and camera raw files go by many names, or none. Unlike text, they hold control codes.
     try:
         with open(path, "rb") as file:
-            return b"\0" in file.read(1024)
+            start = file.read(1024)
     except OSError:
         return True
+    return not start.startswith(_NOT_IMAGE_STARTS) and bool(_NOT_TEXT.search(start))
 
 
 def require_one_folder(root: StrPath, paths: list[str]) -> None:

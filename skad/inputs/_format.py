@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from skad.inputs._decode import Header, UnreadableImageError, decode, name_of
+from skad.inputs._decode import Header, UnreadableImageError, decode, detach, name_of
 from skad.inputs._layout import Shape, as_fitted_images, as_images
 from skad.inputs._pictures import Pictures
 from skad.inputs._samples import ArraySamples, Rows, Samples, to_tensor
@@ -53,7 +53,8 @@ class InputFormat:
     def of_headers(cls, headers: Sequence[Header]) -> "InputFormat":
         heights, widths, channels, whites = zip(*headers, strict=True)
         typical = sorted(zip(heights, widths, strict=True))[len(headers) // 2]
-        return cls((max(channels), *typical), file_white=max(w or 0 for w in whites) or None)
+        # The least, so that 12-bit files among 8-bit ones are noticed as they are brought down.
+        return cls((max(channels), *typical), file_white=min(filter(None, whites), default=None))
 
     def with_values(self, values: ValueRange) -> "InputFormat":
         white = values.nominal[1]
@@ -63,6 +64,11 @@ class InputFormat:
 
     def images_in(self, array: np.ndarray) -> tuple[np.ndarray, bool]:
         """`array` as `(n, height, width, channels)`; True if its channels come first."""
+        if array.ndim == 3 and array.shape[2] in (3, 4) and self.shape[2] > 4:
+            raise ValueError(
+                f"X has shape {array.shape}, like one colour image. A single image needs a first "
+                "axis: X[None]."
+            )
         return as_fitted_images(array, self.flat_shape, self.shape[0], self.channels_first)
 
 
@@ -136,16 +142,23 @@ class PictureSamples:
     def _read_one(self, row: int) -> Tensor:
         form = self.form
         assert form.size is not None
-        with self._lock:  # neither a user's Dataset nor a lazy PIL image is thread-safe
+        with self._lock:  # neither a user's Dataset nor a PIL image is thread-safe
             item = self.pictures[row]
+            item = detach(item) if isinstance(item, Image.Image) else item
             decoded = decode(item, None) if isinstance(item, Image.Image) else None
         if isinstance(item, np.ndarray):
             return _conform(to_tensor(form.images_in(item[None])[0]), form)
         # From twice the size, a reduced JPEG is as good as a whole one.
         pixels, white = decoded or decode(item, (2 * form.size[0], 2 * form.size[1]))
+        image = to_tensor(pixels[None])
         try:
-            image = _to_scale(to_tensor(pixels[None]), white, form)
-            return _to_channels(_conform(image, form), form.shape[0])
+            if white is None:
+                image = _conform(image, form)
+            else:  # the file states its scale, so however dark or bright, it is a picture
+                factor = _scale_factor(pixels, white, form)
+                image = resize(image, form.size)
+                image = image if factor == 1 else image.float() * factor
+            return _to_channels(image, form.shape[0])
         except ValueError as error:
             raise UnreadableImageError(name_of(item), str(error)) from error
 
@@ -153,23 +166,27 @@ class PictureSamples:
 def _conform(images: Tensor, form: InputFormat) -> Tensor:
     assert form.size is not None
     if form.values:
-        form.values.check(images)
+        form.values.check(images, is_flat=form.flat_shape is not None)
     return resize(images, form.size)
 
 
-def _to_scale(image: Tensor, white: int | None, form: InputFormat) -> Tensor:
-    if white is None or white == form.file_white:
-        return image
+def _scale_factor(pixels: np.ndarray, white: int, form: InputFormat) -> float:
+    """What brings a file's pixels to the scale of the training images."""
+    if white == form.file_white:
+        return 1
     if form.file_white is None:
         raise ValueError("the detector was fitted on rescaled numbers; pass arrays scaled alike")
-    # Cameras store 10, 12 or 14 bits in 16-bit files without saying so, which then look dark.
-    deep_peak = image.max() if white == 65535 else form.values.high if form.values else 65535
-    if 65535 in (white, form.file_white) and 0 < deep_peak < 4096:
+    # Cameras store 10 or 12 bits in 16-bit files without saying so, which then look dark.
+    peak = float(pixels.max()) / white
+    trained_peak = form.values.high / form.file_white if form.values else 1
+    deep, other = (peak, trained_peak) if white == 65535 else (trained_peak, peak)
+    if 65535 in (white, form.file_white) and 0 < deep < 1 / 16 <= other:
+        this, those = ("it", "the training images")[:: 1 if white == 65535 else -1]
         raise ValueError(
-            "one of it and the training images has 8 bits, and the other at most 12 bits stored "
-            "as 16, so their scales cannot be matched; save them all in the same way"
+            f"at most 12 of 16 bits are used in {this}, unlike in {those}, so their scales "
+            "cannot be matched; save them all in the same way"
         )
-    return image.float() * (form.file_white / white)
+    return form.file_white / white
 
 
 def _to_channels(image: Tensor, channels: int) -> Tensor:

@@ -1,13 +1,14 @@
 """Telling what kind of input `X` is."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from sklearn.utils import check_array
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from skad.inputs._folders import list_images, require_one_folder
 from skad.inputs._pictures import Pictures, unwrap
@@ -31,6 +32,13 @@ def open_input(X: Any, *, all_normal: bool = False) -> Any:
         return X
     if isinstance(X, Dataset):
         return _open_dataset(X)
+    if isinstance(X, DataLoader):
+        raise TypeError("X is a DataLoader. Pass its `dataset`.")
+    if isinstance(X, Iterator | set):
+        raise TypeError(
+            f"X is a {type(X).__name__}, which has no order to match results to. Pass a list, "
+            "such as sorted(X)."
+        )
     if isinstance(X, torch.Tensor):
         X = unwrap(X)
     if _holds_images(X):

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from skad.inputs._decode import Header, read_header
+from skad.inputs._decode import Header, detach, read_header
 from skad.inputs._layout import Shape, as_images
 from skad.inputs._samples import Rows
+
+_SURVEYED = 64
 
 
 class Pictures:
@@ -28,12 +30,17 @@ class Pictures:
     def headers(self, rows: Rows, image_shape: Shape | None) -> list[Header]:
         return [self._header(row, image_shape) for row in rows]
 
+    def survey(self, rows: Rows, image_shape: Shape | None) -> list[Header]:
+        """Headers to learn a format from: of a Dataset, whose items cost a decoding, only some."""
+        step = 1 if isinstance(self.items, list) else -(-len(rows) // _SURVEYED)
+        return self.headers(rows[::step], image_shape)
+
     def _header(self, row: int, image_shape: Shape | None) -> Header:
         item = self[row]
         if isinstance(item, np.ndarray):
             height, width, channels = as_images(item[None], image_shape)[0].shape[1:]
             return Header(height, width, channels, None)
-        return read_header(item)
+        return read_header(detach(item) if isinstance(item, Image.Image) else item)
 
 
 def unwrap(item: Any) -> Any:

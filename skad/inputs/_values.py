@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 
@@ -14,48 +13,65 @@ class ValueRange:
     low: float
     high: float
     dimmest: float  # the least maximum of any image that is not blank
+    is_centred: bool = False  # some image has a negative mean, as after a StandardScaler
 
     @classmethod
     def of(cls, images: Tensor) -> "ValueRange":
         lows, highs = _extremes(images)
         peaks = highs[highs > lows]
         dimmest = peaks.min().item() if len(peaks) else math.inf
-        return cls(float(lows.min()), float(highs.max()), float(dimmest))
+        is_centred = bool(lows.min() < 0 and images.sum((1, 2, 3)).min() < 0)
+        return cls(float(lows.min()), float(highs.max()), float(dimmest), is_centred)
 
     def __or__(self, other: "ValueRange") -> "ValueRange":
         return ValueRange(
-            min(self.low, other.low), max(self.high, other.high), min(self.dimmest, other.dimmest)
+            min(self.low, other.low),
+            max(self.high, other.high),
+            min(self.dimmest, other.dimmest),
+            self.is_centred or other.is_centred,
         )
 
     @property
     def nominal(self) -> tuple[float, float]:
         """Black and white: 0 and 1, 255, 4095 and so on, or the extremes of signed data."""
-        if self.low < -0.25 * self.high:
+        if self.is_centred or self.low < -0.25 * self.high:
             return self.low, max(self.high, self.low + 1e-6)
         if self.high <= 2:
             return 0.0, 1.0
         # Noise added to an image may overshoot its white.
         return 0.0, max(255.0, 2.0 ** math.ceil(math.log2(self.high / 1.25 + 1)) - 1)
 
-    def check(self, images: Tensor) -> None:
-        """Refuse what is plainly on another scale. Each image is judged on its own."""
+    def check(self, images: Tensor, *, is_flat: bool = False) -> None:
+        """Refuse what is plainly on another scale. Each image is judged on its own.
+
+        Flat images may have been scaled column by column, after which an anomaly can have any
+        values, except whole numbers throughout.
+        """
         lows, highs = _extremes(images)
-        white = max(map(abs, self.nominal))
+        black, white = self.nominal[0], max(map(abs, self.nominal))
         dimmest = min(self.dimmest, self.high)
         for at, (low, high) in enumerate(zip(lows.tolist(), highs.tolist(), strict=True)):
-            if high > 16 * white:
+            if is_flat and black < 0 <= low and high > 2 * white:
+                wrong = not _has_fractions(images[at])
+            elif high > 16 * white:
                 # Not just a few hot pixels, which are an anomaly like any other.
-                wrong = (images[at] > white).sum() >= 0.9 * (images[at] != 0).sum()
-            elif self.high > 16 and dimmest > 1 and low >= -1 and high <= 1:
-                wrong = (images[at] % 1).any()  # a blank or black image has no fractions
-            else:
-                wrong = torch.tensor(dimmest > 1024 and low < high and 64 <= high <= 255)
+                wrong = bool((images[at] > white).sum() >= 0.9 * (images[at] != 0).sum())
+                wrong &= not (is_flat and _has_fractions(images[at]))
+            elif self.high > 16 and dimmest > 1 and high <= 1:
+                # A black image has no fractions, and a standardised one has negative values.
+                wrong = low >= (0 if self.is_centred else -1) and _has_fractions(images[at])
+            else:  # 8 bits after 12 or 16, but not a dark frame, which has no contrast
+                wrong = dimmest > 1024 and 0 <= 2 * low < high and 64 <= high <= 255
             if wrong:
                 raise ValueError(
                     f"An image with values from {low:.3g} to {high:.3g} is on another scale than "
                     f"the training images, whose range was {self.low:.5g} to {self.high:.5g}. "
                     "Scale it as they were scaled."
                 )
+
+
+def _has_fractions(image: Tensor) -> bool:
+    return image.is_floating_point() and bool((image - image.round()).abs().max() > 1e-4)
 
 
 def _extremes(images: Tensor) -> tuple[Tensor, Tensor]:
