@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from skad import CAEDetector, list_images
-from skad.inputs import UnreadableImageError
+from skad.inputs import Pictures, UnreadableImageError
 
 # The inverse of what each EXIF orientation asks a viewer to do.
 STORED_AS = {
@@ -577,3 +577,10 @@ def test_inputs_without_an_order_are_refused(colour, folder):
     ]:
         with pytest.raises(TypeError, match=advice):
             colour.predict(X)
+
+
+def test_a_survey_reads_all_headers_but_few_items_of_a_dataset(folder):
+    dataset, rows = Items([PICTURE] * 640), np.arange(640)
+    assert Pictures(dataset).survey(rows, None) == [(16, 24, 3, None)] * 64
+    assert dataset.n_reads == 64
+    assert Pictures([folder / "000.png"] * 640).survey(rows, None) == [(16, 24, 3, 255)] * 640

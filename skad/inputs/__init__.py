@@ -6,9 +6,10 @@
 
 from skad.inputs._decode import UnreadableImageError
 from skad.inputs._folders import list_images
-from skad.inputs._format import InputFormat, samples_in
+from skad.inputs._format import InputFormat
 from skad.inputs._open import is_table, open_input
 from skad.inputs._pictures import Pictures
+from skad.inputs._read import samples_in
 from skad.inputs._samples import Rows, Samples, Spool, Subset, chunks
 from skad.inputs._values import ValueRange
 

@@ -43,6 +43,12 @@ class Header(NamedTuple):
     white: int | None  # the value of full brightness; floating-point pictures have none
 
 
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # upright, (height, width, 1 or 3)
+    white: int | None
+    is_reduced: bool
+
+
 class Encoded(NamedTuple):
     """The file behind a PIL image that is not yet loaded."""
 
@@ -80,13 +86,10 @@ def read_header(picture: Picture) -> Header:
         return Header(height, width, 1 if image.mode in _GREY else 3, _white(image))
 
 
-def decode(picture: Picture, at_least: tuple[int, int] | None) -> tuple[np.ndarray, int | None]:
-    """The upright `(height, width, 1 or 3)` pixels, and their value for full brightness.
-
-    A JPEG given by its path may come out reduced, but not below `at_least`.
-    """
+def decode(picture: Picture, at_least: tuple[int, int] | None) -> Decoded:
+    """A JPEG given by its path may come out reduced, but not below `at_least`."""
     with _opened(picture) as image:
-        white = _white(image)
+        white, area = _white(image), image.width * image.height
         if at_least and isinstance(picture, str | os.PathLike) and image.format in ("JPEG", "MPO"):
             image.draft(None, at_least if _is_sideways(image) else at_least[::-1])
         if is_deep_colour(image):
@@ -95,7 +98,7 @@ def decode(picture: Picture, at_least: tuple[int, int] | None) -> tuple[np.ndarr
             pixels = _pixels(image)
         if white is None and not np.isfinite(pixels).all():
             raise ValueError("it contains NaN or infinity")
-    return np.atleast_3d(pixels), white
+    return Decoded(np.atleast_3d(pixels), white, pixels.shape[0] * pixels.shape[1] < area)
 
 
 @contextmanager

@@ -1,24 +1,13 @@
-"""What `fit` learns about its input, and reading later input the same way."""
+"""What `fit` learns about its input."""
 
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
 
-from skad.inputs._decode import Header, UnreadableImageError, decode, detach, name_of
+from skad.inputs._decode import Header
 from skad.inputs._layout import Shape, as_fitted_images, as_images
-from skad.inputs._pictures import Pictures
-from skad.inputs._samples import ArraySamples, Rows, Samples, to_tensor
 from skad.inputs._values import ValueRange
-from skad.nn import resize
-
-_LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
@@ -70,132 +59,3 @@ class InputFormat:
                 "axis: X[None]."
             )
         return as_fitted_images(array, self.flat_shape, self.shape[0], self.channels_first)
-
-
-def samples_in(
-    source: Any,
-    form: InputFormat,
-    on_unreadable: Callable[[int, UnreadableImageError], None] | None = None,
-) -> Samples:
-    """Read an opened input in the format `form`."""
-    if isinstance(source, Pictures):
-        return PictureSamples(source, form, on_unreadable)
-    if form.is_table:
-        return ArraySamples(source)
-    return ImageSamples(form.images_in(source)[0], form)
-
-
-class ImageSamples(ArraySamples):
-    """An array of images, checked and resized as they are read."""
-
-    def __init__(self, images: np.ndarray, form: InputFormat) -> None:
-        super().__init__(images)
-        self.form, self.shape = form, form.working_shape
-        self.is_costly = images.shape[1:3] != form.size
-
-    def read(self, rows: Rows) -> Tensor:
-        # In pieces, since the originals may be far larger than what is kept of them.
-        step = max(1, 2**22 // self.array[0].size)
-        pieces = [
-            _conform(to_tensor(self.array[rows[at : at + step]]), self.form)
-            for at in range(0, len(rows), step)
-        ]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-
-
-class PictureSamples:
-    """Pictures, decoded in parallel. With `on_unreadable`, a bad one is reported and blank."""
-
-    def __init__(
-        self,
-        pictures: Pictures,
-        form: InputFormat,
-        on_unreadable: Callable[[int, UnreadableImageError], None] | None,
-    ) -> None:
-        self.pictures, self.form, self.on_unreadable = pictures, form, on_unreadable
-        self.shape, self.is_costly = form.working_shape, True
-        self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        return len(self.pictures)
-
-    def read(self, rows: Rows) -> Tensor:
-        assert self.form.size is not None
-        batch = np.zeros((len(rows), *self.form.size, self.form.shape[0]), np.float32)
-
-        def fill(at: int) -> UnreadableImageError | None:
-            try:
-                batch[at] = self._read_one(rows[at])[0].permute(1, 2, 0).numpy()
-            except UnreadableImageError as error:
-                return error
-            return None
-
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            errors = list(pool.map(fill, range(len(rows))))
-        for row, error in zip(rows, errors, strict=True):
-            if error and self.on_unreadable:
-                self.on_unreadable(int(row), error)
-            elif error:
-                raise error
-        return to_tensor(batch)
-
-    def _read_one(self, row: int) -> Tensor:
-        form = self.form
-        assert form.size is not None
-        with self._lock:  # neither a user's Dataset nor a PIL image is thread-safe
-            item = self.pictures[row]
-            item = detach(item) if isinstance(item, Image.Image) else item
-            decoded = decode(item, None) if isinstance(item, Image.Image) else None
-        if isinstance(item, np.ndarray):
-            return _conform(to_tensor(form.images_in(item[None])[0]), form)
-        # From twice the size, a reduced JPEG is as good as a whole one.
-        pixels, white = decoded or decode(item, (2 * form.size[0], 2 * form.size[1]))
-        image = to_tensor(pixels[None])
-        try:
-            if white is None:
-                image = _conform(image, form)
-            else:  # the file states its scale, so however dark or bright, it is a picture
-                factor = _scale_factor(pixels, white, form)
-                image = resize(image, form.size)
-                image = image if factor == 1 else image.float() * factor
-            return _to_channels(image, form.shape[0])
-        except ValueError as error:
-            raise UnreadableImageError(name_of(item), str(error)) from error
-
-
-def _conform(images: Tensor, form: InputFormat) -> Tensor:
-    assert form.size is not None
-    if form.values:
-        form.values.check(images, is_flat=form.flat_shape is not None)
-    return resize(images, form.size)
-
-
-def _scale_factor(pixels: np.ndarray, white: int, form: InputFormat) -> float:
-    """What brings a file's pixels to the scale of the training images."""
-    if white == form.file_white:
-        return 1
-    if form.file_white is None:
-        raise ValueError("the detector was fitted on rescaled numbers; pass arrays scaled alike")
-    # Cameras store 10 or 12 bits in 16-bit files without saying so, which then look dark.
-    peak = float(pixels.max()) / white
-    trained_peak = form.values.high / form.file_white if form.values else 1
-    deep, other = (peak, trained_peak) if white == 65535 else (trained_peak, peak)
-    if 65535 in (white, form.file_white) and 0 < deep < 1 / 16 <= other:
-        this, those = ("it", "the training images")[:: 1 if white == 65535 else -1]
-        raise ValueError(
-            f"at most 12 of 16 bits are used in {this}, unlike in {those}, so their scales "
-            "cannot be matched; save them all in the same way"
-        )
-    return form.file_white / white
-
-
-def _to_channels(image: Tensor, channels: int) -> Tensor:
-    if image.shape[1] == channels:
-        return image
-    if channels == 1:
-        return torch.einsum(
-            "nchw,c->nhw", image.float(), image.new_tensor(_LUMA, dtype=torch.float32)
-        )[:, None]
-    if channels == 3:
-        return image.expand(-1, 3, -1, -1)
-    raise ValueError(f"the detector was fitted on arrays with {channels} channels")
