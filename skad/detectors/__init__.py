@@ -34,7 +34,7 @@ class SparseCAEDetector(AutoencoderDetector):
 
     Parameters
     ----------
-    sparsity : float, default 0.3
+    sparsity : float, default 0.6
         λ, the weight of the code's mean activation beside the mean squared error. Both are
         means, so a grid such as `[0.01, 0.03, 0.1, 0.3, 1]` suits any input size.
 
@@ -49,7 +49,7 @@ class SparseCAEDetector(AutoencoderDetector):
     True
     """
 
-    sparsity: float = 0.3
+    sparsity: float = 0.6
 
     def _customise(self, plan: Plan) -> Plan:
         return plan.with_loss(sparsity=self.sparsity)
@@ -186,13 +186,13 @@ class VAEDetector(AutoencoderDetector):
 
 
 def _asymmetric(detector: AutoencoderDetector, plan: Plan) -> Plan:
-    if plan.architecture.kind != "dense":
+    if plan.architecture.kind == "pyramid":
         return plan.with_network(asymmetric=True)
-    if detector.backbone is None:
-        warnings.warn(
-            "A table has no kernel to make asymmetric, so the network is dense. "
-            "If the rows are flattened images, pass image_shape.",
-            UserWarning,
-            stacklevel=6,
-        )
+    message = (
+        "A table has no kernel to make asymmetric, so the network is dense. "
+        "If the rows are flattened images, pass image_shape."
+        if detector.backbone is None
+        else "A backbone's features have no kernel to make asymmetric, so the network is dense."
+    )
+    warnings.warn(message, UserWarning, stacklevel=7)
     return plan

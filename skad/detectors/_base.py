@@ -16,23 +16,23 @@ from sklearn.utils.validation import validate_data
 from skorch.history import History
 from torch import Tensor
 
-from skad.detectors._fitting import Fit
 from skad._labels import Coding, read_labels
+from skad.detectors._fitting import Fit
 from skad.detectors._model import Model
-from skad.detectors._parameters import Parameters, check_parameters
-from skad.detectors._plan import Plan, make_plan
+from skad.detectors._parameters import check_parameters
+from skad.detectors._plan import Design, make_schedule
 from skad.detectors._storage import dump_state, load_state
 from skad.detectors._threshold import Reference, Rule, Threshold
 from skad.inputs import Pictures, UnreadableImageError, is_table, open_input, samples_in
-from skad.nn import Architecture, Autoencoder, Loss, Objective, resize
+from skad.nn import resize
 from skad.synthetic import anomaly_batches
-from skad.training import AutoencoderNet, Schedule, Team, make_net
+from skad.training import AutoencoderNet, make_net
 
 MapSize = tuple[int, int] | Literal["input"] | None
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
+class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
     """The base of all detectors. A subclass says only how its network and loss differ.
 
     `X` is a table, an array of images, a folder, a sequence of paths or PIL images, or a torch
@@ -62,15 +62,6 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
 
     __metadata_request__fit = {"groups": True}  # noqa: RUF012 (scikit-learn's own convention)
 
-    def _customise(self, plan: Plan) -> Plan:
-        return plan
-
-    def _make_network(self, architecture: Architecture, generator: torch.Generator) -> Autoencoder:
-        return Autoencoder(architecture, generator)
-
-    def _make_loss(self, objective: Objective) -> Loss:
-        return Loss(objective)
-
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Train on the normal rows of `X`, and set the threshold.
 
@@ -78,10 +69,10 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
         fails or is interrupted, the detector stays as it was.
         """
         draft = object.__new__(type(self))
-        vars(draft).update(vars(self))
+        draft.__dict__.update(self.__dict__)
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             draft._fit(X, y, groups)
-        self.__dict__ = vars(draft)
+        self.__dict__ = draft.__dict__
         return self
 
     def _fit(self, X: Any, y: Any, groups: Any) -> None:
@@ -188,8 +179,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
 
     def is_anomalous(self, errors: Any) -> np.ndarray:
         """Which of the values from `anomaly_score` the threshold flags."""
-        self._fitted()
-        return self._threshold.flags(np.asarray(errors))
+        return self._fitted_threshold().flags(np.asarray(errors))
 
     def p_values(self, X: Any) -> np.ndarray:
         """The share of held-out normal samples that look at least as odd: a conformal p-value."""
@@ -207,7 +197,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
             warnings.warn(message, UndefinedMetricWarning, stacklevel=2)
             return math.nan
         if is_normal is None:
-            errors = [[], []]
+            errors: list[list[float]] = [[], []]
             for pair in anomaly_batches(source, form):
                 for found, batch in zip(errors, pair, strict=True):
                     found.extend(self._errors(batch))
@@ -291,7 +281,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
                 return validate_data(self, source, reset=reset)
             return check_array(source)
         if reset:
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
             self.n_features_in_ = getattr(source, "shape", (0, 0))[1]
         return source
 
@@ -309,26 +299,29 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         return self._model
 
+    def _fitted_threshold(self) -> Threshold:
+        self._fitted()
+        return self._threshold
+
     @property
     def threshold_(self) -> float:
-        return self._fitted() and self._threshold.upper
+        return self._fitted_threshold().upper
 
     @threshold_.setter
     def threshold_(self, value: float) -> None:
-        self._fitted()
-        self._threshold = replace(self._threshold, upper=float(value))
+        self._threshold = replace(self._fitted_threshold(), upper=float(value))
 
     @property
     def offset_(self) -> float:
-        return self._fitted() and -self._threshold.limit
+        return -self._fitted_threshold().limit
 
     @property
     def error_mean_(self) -> float:
-        return self._fitted() and self._threshold.mean
+        return self._fitted_threshold().mean
 
     @property
     def error_std_(self) -> float:
-        return self._fitted() and self._threshold.std
+        return self._fitted_threshold().std
 
     @property
     def image_size_(self) -> tuple[int, int] | None:
@@ -340,26 +333,25 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Parameters):
         if "_net" in vars(self):
             return self._net
         # A loaded detector has the weights and the history, but not the optimiser's state.
-        plan = self._customise(make_plan(self, network.architecture.shape))
-        schedule = Schedule(len(self.history_), plan.defaults.batch_size, plan.defaults.lr)
-        loss, cpu = self._make_loss(plan.objective), torch.device("cpu")
-        return make_net(
-            network, loss, schedule, device=cpu, seed=0, team=Team(), history=self.history_
-        )
+        plan, device = self._plan(network.architecture.shape), torch.device("cpu")
+        schedule = make_schedule(self, plan, len(self._model.trained), device)
+        loss = self._make_loss(plan.objective)
+        return make_net(network, loss, schedule, device=device, history=self.history_)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return dump_state(self)
+        return dump_state(self.__dict__)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        load_state(self, state)
+        self.__dict__.update(state)
+        self.__dict__ = load_state(self, state)
 
 
 def _require_unseen(reference: Reference, user: str) -> None:
     if not reference.unseen:
         raise ValueError(
             f"{user} needs held-out samples, but this detector has only training errors. "
-            "Call calibrate(X_normal) with new samples, or fit with a validation_fraction above 0."
+            "Calibrate it on new normal samples, or fit with a validation_fraction above 0."
         )

@@ -15,6 +15,8 @@ _FINGERPRINT_VALUES = 4096
 
 def holdout_size(n: int, fraction: float | str, false_alarm_rate: float | None) -> int:
     if fraction == 0:
+        if false_alarm_rate:
+            raise ValueError("false_alarm_rate needs held-out samples: raise validation_fraction.")
         return 0
     if isinstance(fraction, str):
         size = min(max(round(0.1 * n), min(20, math.ceil(n / 4))), _MOST) if n >= 8 else 0
@@ -63,10 +65,10 @@ def choose_holdout(
 
 def fingerprints(batch: Tensor) -> np.ndarray:
     """32 bits for each sample, by which a warm start knows it again in any order and dtype."""
-    flat = batch.movedim(1, -1).flatten(1).numpy()
+    flat = batch.movedim(1, -1).flatten(1)
     step = (flat.shape[1] // _FINGERPRINT_VALUES) | 1
     step += 2 * (step % 3 == 0)  # odd and no multiple of 3, so that it meets every channel
-    bits = flat[:, ::step].astype(np.float32).view(np.uint32).astype(np.uint64)
+    bits = flat[:, ::step].float().contiguous().numpy().view(np.uint32).astype(np.uint64)
     mixers = np.arange(1, bits.shape[1] + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixers = (mixers ^ mixers >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9) | np.uint64(1)
     return (bits @ mixers >> np.uint64(32)).astype(np.uint32)

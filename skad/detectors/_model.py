@@ -1,16 +1,14 @@
 """A fitted pipeline from input to errors, run in chunks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from skad.detectors._features import Extractor
-from skad.inputs import InputFormat, Rows, Samples, chunks
+from skad.inputs import InputFormat, Rows, Samples, read_chunks
 from skad.nn import Autoencoder, Scorer
 
 
@@ -46,7 +44,7 @@ class Model:
     ) -> np.ndarray:
         """`function` of each chunk of `samples`, joined."""
         rows = np.arange(len(samples)) if rows is None else rows
-        joined, at = np.empty((0, 2)), 0
+        joined, at = np.empty(0), 0
         with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
             for batch in read_chunks(samples, rows, progress):
                 result = function(batch).numpy(force=True)
@@ -55,16 +53,3 @@ class Model:
                 joined[at : at + len(result)] = result
                 at += len(result)
         return joined
-
-
-def read_chunks(samples: Samples, rows: Rows, progress: str | None = None) -> Iterator[Tensor]:
-    """Read `rows` in pieces that suit the processor's caches, with a bar if `progress` names it."""
-    bar: Any = progress and tqdm(desc=progress, total=len(rows), unit="sample")
-    try:
-        for chunk in chunks(rows, samples.shape):
-            yield samples.read(chunk)
-            if bar:
-                bar.update(len(chunk))
-    finally:
-        if bar:
-            bar.close()

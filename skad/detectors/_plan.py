@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from skad.detectors._parameters import Parameters
-from skad.nn import Architecture, ErrorRule, Objective, Scaling
+from skad.nn import Architecture, Autoencoder, ErrorRule, Loss, Objective, Scaling
+from skad.training import Schedule, has_bfloat16
 
 _PIXEL_SIDE = 128
 _MAX_EPOCHS = 200
@@ -23,8 +26,8 @@ class Defaults:
 
 _TABLE = Defaults((256,), 64, noise=0.6, batch_size=128, lr=5e-3, steps=300)
 _PIXELS = Defaults((32, 128, 128, 128), 32, noise=1.0, batch_size=64, lr=3e-3, steps=600)
-_POOLED_FEATURES = Defaults((256,), 64, noise=2.0, batch_size=128, lr=2e-3, steps=600)
-_LOCAL_FEATURES = Defaults((256,), 64, noise=0.0, batch_size=2, lr=3e-3, steps=600)
+_POOLED_FEATURES = Defaults((256,), 32, noise=2.0, batch_size=128, lr=2e-3, steps=600)
+_LOCAL_FEATURES = Defaults((256,), 32, noise=0.0, batch_size=1, lr=3e-3, steps=800)
 _THESIS = Defaults((128, 512, 2048), 300, noise=0.0, batch_size=64, lr=2e-4, steps=0)
 _THESIS_EPOCHS = 70
 
@@ -51,6 +54,22 @@ class Plan:
         return plan.with_network(bounded=True)
 
 
+class Design(Parameters):
+    """Parameters, and the three hooks in which one detector differs from another."""
+
+    def _customise(self, plan: Plan) -> Plan:
+        return plan
+
+    def _make_network(self, architecture: Architecture, generator: torch.Generator) -> Autoencoder:
+        return Autoencoder(architecture, generator)
+
+    def _make_loss(self, objective: Objective) -> Loss:
+        return Loss(objective)
+
+    def _plan(self, shape: tuple[int, ...]) -> Plan:
+        return self._customise(_plain_plan(self, shape))
+
+
 def chosen(value: Any, default: Any) -> Any:
     return default if isinstance(value, str) else value
 
@@ -74,7 +93,7 @@ def image_size(params: Parameters, native: tuple[int, ...]) -> tuple[int, int]:
     return height, width
 
 
-def make_plan(params: Parameters, shape: tuple[int, ...]) -> Plan:
+def _plain_plan(params: Parameters, shape: tuple[int, ...]) -> Plan:
     """The plan of a plain autoencoder for features of `shape`."""
     plain = params.error == "plain" or params.preset is not None
     rule, objective = ErrorRule(pooling=params.pooling), Objective(trim=_trim(params))
@@ -83,9 +102,12 @@ def make_plan(params: Parameters, shape: tuple[int, ...]) -> Plan:
     if len(shape) == 1:
         kind, scaling = "dense", "standard"
         defaults = _TABLE if params.backbone is None else _POOLED_FEATURES
+        rule = replace(rule, twice=not plain)
     elif params.backbone is not None:
         kind, scaling, defaults = "local", "whitened", _LOCAL_FEATURES
-        objective = replace(objective, focus=2.0)
+        # A batch holds as many positions as `batch_size` images. Few of a bad image's are bad.
+        defaults = replace(defaults, batch_size=max(1, round(2048 / math.prod(shape[1:]))))
+        objective = Objective(focus=2.0, trim=objective.trim / 50)
         rule = rule if plain else replace(rule, relative_to="energy")
     else:
         kind, scaling, defaults = (
@@ -100,18 +122,30 @@ def make_plan(params: Parameters, shape: tuple[int, ...]) -> Plan:
     channels = tuple(map(int, chosen(params.channels, defaults.channels)))
     latent_dim = int(chosen(params.latent_dim, defaults.latent_dim))
     plan = Plan(Architecture(kind, shape, channels, latent_dim), objective, rule, scaling, defaults)
-    return (
-        plan.with_bounds().with_network(code="sigmoid", batch_norm=True) if params.preset else plan
-    )
+    if params.preset:
+        plan = plan.with_bounds().with_network(code="sigmoid", batch_norm=True)
+        return plan.with_loss(bounded_code=True)
+    return plan
 
 
-def epochs_and_batches(params: Parameters, plan: Plan, n_train: int) -> tuple[int, int]:
-    """How many epochs, and how many batches in each."""
-    n_batches = math.ceil(n_train / chosen(params.batch_size, plan.defaults.batch_size))
-    if plan.architecture.batch_norm:
+def make_schedule(params: Parameters, plan: Plan, n_train: int, device: torch.device) -> Schedule:
+    defaults, shape = plan.defaults, plan.architecture.shape
+    batch_size = int(chosen(params.batch_size, defaults.batch_size))
+    n_batches = math.ceil(n_train / batch_size)
+    if plan.architecture.batch_norm:  # which cannot take a batch of one
         n_batches = max(1, min(n_batches, n_train // 2))
-    enough = min(max(round(plan.defaults.steps / n_batches), 2), _MAX_EPOCHS)
-    return int(chosen(params.max_epochs, _THESIS_EPOCHS if params.preset else enough)), n_batches
+    enough = min(max(round(defaults.steps / n_batches), 2), _MAX_EPOCHS)
+    # On a small network, the casts cost more than they save.
+    mixed = params.precision == "auto" and has_bfloat16(device) and math.prod(shape) >= 256
+    return Schedule(
+        epochs=int(chosen(params.max_epochs, _THESIS_EPOCHS if params.preset else enough)),
+        n_batches=n_batches,
+        batch_size=batch_size,
+        lr=float(chosen(params.lr, defaults.lr)),
+        noise=float(chosen(params.noise, defaults.noise)),
+        anneal=params.preset is None,
+        bfloat16=mixed or params.precision == "bfloat16",
+    )
 
 
 def _pixel_defaults(shape: tuple[int, ...]) -> Defaults:

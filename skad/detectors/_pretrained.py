@@ -19,8 +19,10 @@ _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _CREATING = threading.Lock()
 
 
-def load_backbone(choice: Any, pooling: str, form: InputFormat) -> Backbone:
+def load_backbone(choice: Any, pooling: str, form: InputFormat) -> Backbone | None:
     """The backbone that the `backbone` parameter names, for images in `form`."""
+    if choice is None:
+        return None
     assert form.size is not None
     if isinstance(choice, nn.Module):
         first = next((m for m in choice.modules() if isinstance(m, nn.Conv2d)), None)
@@ -36,7 +38,7 @@ def load_backbone(choice: Any, pooling: str, form: InputFormat) -> Backbone:
     )
     # Built as a saved detector will build it, so that one that would not open fails here.
     backbone = rebuild_backbone(spec, None)
-    backbone.network.load_state_dict(_tapped(model, spec).state_dict())
+    backbone.network.load_state_dict(_Tapped(model, spec).state_dict())
     return backbone
 
 
@@ -45,7 +47,7 @@ def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None) -> Backbone:
     if spec.architecture is None:
         assert module is not None
         return Backbone(copy.deepcopy(module).cpu().float(), spec)
-    network = _tapped(_create(spec.architecture, pretrained=False), spec)
+    network = _Tapped(_create(spec.architecture, pretrained=False), spec)
     return Backbone(network.to(memory_format=torch.channels_last), spec)  # type: ignore[call-overload]
 
 
@@ -69,8 +71,8 @@ def _layers(strides: list[int], pooling: str) -> tuple[int, ...]:
         return tuple(sorted({max(round(depth * share) - 1, 0) for share in shares}))
     if pooling == "mean":
         return tuple(range(depth))[-4:]
-    # Finer layers know too little, and coarser ones are too blurred for small defects.
-    return tuple(at for at, stride in enumerate(strides) if stride in (8, 16)) or (depth - 1,)
+    # Coarser layers are too blurred for small defects.
+    return tuple(at for at, stride in enumerate(strides) if stride in (4, 8, 16)) or (depth - 1,)
 
 
 def _pretrained(name: str) -> Any:
@@ -100,9 +102,19 @@ def _create(name: str, pretrained: bool) -> Any:
         return timm.create_model(name, pretrained=pretrained).float()
 
 
-def _tapped(model: Any, spec: BackboneSpec) -> nn.Module:
-    """`model`, cut after its last used layer, returning the used layers' maps."""
-    if hasattr(model, "set_input_size"):
-        with _CREATING, torch.random.fork_rng(devices=[]):
-            model.set_input_size(img_size=spec.size)
-    return import_extra("timm", "backbone").models.FeatureGetterNet(model, out_indices=spec.layers)
+class _Tapped(nn.Module):
+    """A timm model, cut after its last used layer, that returns the used layers' maps."""
+
+    def __init__(self, model: Any, spec: BackboneSpec) -> None:
+        super().__init__()
+        if hasattr(model, "set_input_size"):
+            with _CREATING, torch.random.fork_rng(devices=[]):
+                model.set_input_size(img_size=spec.size)
+        model.prune_intermediate_layers(list(spec.layers), prune_norm=True, prune_head=True)
+        self.model: Any = model
+        self.layers = list(spec.layers)
+
+    def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        return self.model.forward_intermediates(
+            images, indices=self.layers, intermediates_only=True
+        )

@@ -1,31 +1,29 @@
 """The saved form of a fitted detector: NumPy arrays and plain Python values, with a version."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from skorch.history import History
 
-from skad.detectors._features import Extractor
 from skad._labels import Coding
+from skad.detectors._features import Extractor
 from skad.detectors._model import Model
+from skad.detectors._plan import Design
 from skad.detectors._pretrained import rebuild_backbone
 from skad.detectors._threshold import Reference, Threshold
 from skad.inputs import InputFormat, ValueRange
 from skad.nn import Architecture, BackboneSpec, ErrorRule, Scaler, Scorer
 from skad.training import pick_device
 
-if TYPE_CHECKING:
-    from skad.detectors._base import AutoencoderDetector
-
 FORMAT_VERSION = 1
 
 _RECORDS = {"coding_": Coding, "_reference": Reference, "_threshold": Threshold}
 
 
-def dump_state(detector: "AutoencoderDetector") -> dict[str, Any]:
-    state = {"format_version": FORMAT_VERSION, **vars(detector)}
+def dump_state(attributes: dict[str, Any]) -> dict[str, Any]:
+    state = {"format_version": FORMAT_VERSION, **attributes}
     if "_model" in state:
         state.pop("_net", None)
         state["_model"] = _dump_model(state["_model"])
@@ -34,20 +32,21 @@ def dump_state(detector: "AutoencoderDetector") -> dict[str, Any]:
     return state
 
 
-def load_state(detector: "AutoencoderDetector", saved: dict[str, Any]) -> None:
-    state = dict(saved)
-    version = state.pop("format_version")
+def load_state(detector: Design, state: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that `state` stands for. `detector` has its parameters already."""
+    attributes = dict(state)
+    version = attributes.pop("format_version")
     if version > FORMAT_VERSION:
         raise ValueError(
             f"This {type(detector).__name__} was saved in format version {version}, but this skad "
             f"reads format versions up to {FORMAT_VERSION}. Upgrade skad."
         )
-    vars(detector).update(state)
     if "_model" in state:
         with torch.inference_mode(False):  # or the weights could never be trained again
-            detector._model = _load_model(detector, state["_model"])
-        detector.history_ = History(state["history_"])
-        vars(detector).update({name: record(**state[name]) for name, record in _RECORDS.items()})
+            attributes["_model"] = _load_model(detector, state["_model"])
+        attributes["history_"] = History(state["history_"])
+        attributes.update({name: record(**state[name]) for name, record in _RECORDS.items()})
+    return attributes
 
 
 def _dump_model(model: Model) -> dict[str, Any]:
@@ -69,7 +68,7 @@ def _dump_model(model: Model) -> dict[str, Any]:
     }
 
 
-def _load_model(detector: "AutoencoderDetector", saved: dict[str, Any]) -> Model:
+def _load_model(detector: Design, saved: dict[str, Any]) -> Model:
     values = saved["format"]["values"]
     form = InputFormat(**{**saved["format"], "values": values and ValueRange(**values)})
     network = detector._make_network(Architecture(**saved["architecture"]), torch.Generator())

@@ -10,7 +10,7 @@ from skad.inputs._format import InputFormat
 from skad.inputs._open import is_table, open_input
 from skad.inputs._pictures import Pictures
 from skad.inputs._read import samples_in
-from skad.inputs._samples import Rows, Samples, Spool, Subset, chunks
+from skad.inputs._samples import Rows, Samples, Spool, Subset, read_chunks
 from skad.inputs._values import ValueRange
 
 __all__ = [
@@ -22,9 +22,9 @@ __all__ = [
     "Subset",
     "UnreadableImageError",
     "ValueRange",
-    "chunks",
     "is_table",
     "list_images",
     "open_input",
+    "read_chunks",
     "samples_in",
 ]

@@ -1,16 +1,20 @@
 """Batches of numbers, by row, wherever they are kept."""
 
+import copy
 import math
 import tempfile
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 Rows = np.ndarray  # integer positions
 
+_CHUNK_VALUES, _CHUNK_ROWS = 2**20, 2048
 _TORCH_READY = (np.uint8, np.float32, np.float64)
 
 
@@ -66,15 +70,25 @@ class Spool:
     def append(self, batch: Tensor) -> None:
         self.shape = tuple(batch.shape[1:])
         batch = batch.movedim(1, -1).cpu().contiguous()
-        self._shape, self._dtype = batch.shape[1:], batch.dtype
+        self._dtype = batch.dtype
         self._file.write(batch.view(torch.uint8).numpy().data)
+        self._file.flush()
         self._length += len(batch)
 
+    def positions(self) -> "Spool":
+        """The same images, with each position of each as a 1×1 image of its own."""
+        view = copy.copy(self)
+        view.shape, view._length = (self.shape[0], 1, 1), len(self) * math.prod(self.shape[1:])
+        return view
+
     def read(self, rows: Rows) -> Tensor:
-        batch = torch.empty((len(rows), *self._shape), dtype=self._dtype, device="cpu")
-        for row, target in zip(rows, batch.view(torch.uint8).numpy(), strict=True):
-            self._file.seek(int(row) * target.nbytes)
-            self._file.readinto(target.data)
+        shape = (len(rows), *self.shape[1:], self.shape[0])
+        batch = torch.empty(shape, dtype=self._dtype, device="cpu")
+        memory, file = batch.view(torch.uint8).numpy().data.cast("B"), self._file.raw
+        size = batch[0].nbytes
+        for at, row in enumerate(rows.tolist()):
+            file.seek(row * size)
+            file.readinto(memory[at * size : (at + 1) * size])
         return batch.movedim(-1, 1)
 
     def close(self) -> None:
@@ -88,7 +102,11 @@ def to_tensor(batch: np.ndarray) -> Tensor:
     return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
 
 
-def chunks(rows: Rows, shape: tuple[int, ...], values: int = 2**20) -> Iterator[Rows]:
-    """Split `rows` into pieces of about `values` numbers, for samples of `shape`."""
-    step = max(1, min(values // math.prod(shape), 2048))
-    return (rows[start : start + step] for start in range(0, len(rows), step))
+def read_chunks(samples: Samples, rows: Rows, progress: str | None = None) -> Iterator[Tensor]:
+    """Read `rows` in pieces that suit the processor's caches, with a bar if `progress` names it."""
+    step = max(1, min(_CHUNK_VALUES // math.prod(samples.shape), _CHUNK_ROWS))
+    with tqdm(desc=progress, total=len(rows), unit="sample") if progress else nullcontext() as bar:
+        for start in range(0, len(rows), step):
+            yield (batch := samples.read(rows[start : start + step]))
+            if bar is not None:
+                bar.update(len(batch))

@@ -48,6 +48,8 @@ class ValueRange:
         values, except whole numbers throughout.
         """
         lows, highs = _extremes(images)
+        if self.low == self.high:  # blank training images have no scale
+            return
         black, white = self.nominal[0], max(map(abs, self.nominal))
         dimmest = min(self.dimmest, self.high)
         for at, (low, high) in enumerate(zip(lows.tolist(), highs.tolist(), strict=True)):

@@ -24,7 +24,7 @@ class Architecture:
     shape: tuple[int, ...]  # (features,) or (channels, height, width)
     channels: tuple[int, ...]
     latent_dim: int
-    code: Literal["relu", "sigmoid", "gaussian"] = "relu"
+    code: Literal["linear", "sigmoid", "gaussian"] = "linear"
     n_hypotheses: int = 1
     asymmetric: bool = False
     batch_norm: bool = False
@@ -50,19 +50,49 @@ class Autoencoder(nn.Module):
 
     def forward(self, x: Tensor, generator: Generator | None = None) -> Output:
         """Encode and decode. A Gaussian code is sampled only if `generator` is given."""
-        code = sample = self.encoder(x)
-        log_variance = None
-        if self.architecture.code == "gaussian":
-            code, log_variance = code.chunk(2, dim=1)
-            sample, log_variance = code, log_variance.clamp(-20, 10)
-            if generator is not None:
-                noise = torch.randn(code.shape, generator=generator, dtype=x.dtype, device="cpu")
-                sample = code + noise.to(x.device) * (log_variance / 2).exp()
-        reconstructions = [decoder(sample) for decoder in self.decoders]
-        if self.architecture.bounded:
-            # In the input's precision: a half-precision tanh saturates early.
-            reconstructions = [r.to(x.dtype).tanh() for r in reconstructions]
+        code, log_variance = self.encode(x)
+        sample = code
+        if log_variance is not None and generator is not None:
+            noise = torch.randn(code.shape, generator=generator, dtype=x.dtype, device="cpu")
+            sample = code + noise.to(x.device, non_blocking=True) * (log_variance / 2).exp()
+        reconstructions = [self.decode(at, sample) for at in range(len(self.decoders))]
         return Output(reconstructions, code, log_variance)
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The code, and if it is Gaussian, its log variance."""
+        code = self.encoder(x)
+        if self.architecture.code != "gaussian":
+            return code, None
+        mean, log_variance = code.chunk(2, dim=1)
+        return mean, log_variance.clamp(-20, 10)
+
+    def decode(self, decoder: int, code: Tensor) -> Tensor:
+        output = self.decoders[decoder](code)
+        if not self.architecture.bounded:
+            return output
+        # In half precision, a tanh saturates early.
+        return output.to(torch.promote_types(output.dtype, torch.float32)).tanh()
+
+    def rectify(self, share: float) -> None:
+        """Take a linear code at least `share` of the way to a ReLU."""
+        if isinstance(self.encoder[-1], Rectifier):
+            self.encoder[-1].slope.clamp_(max=1 - share)
+
+
+class Rectifier(nn.Module):
+    """The identity at first, and a ReLU once `slope` has been lowered to 0.
+
+    A sparse code needs exact zeros, but a ReLU that is there from the start can silence every
+    unit before the decoder has learned to use any, and they never wake again.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.slope = nn.Buffer(torch.ones((), dtype=torch.float32, device="cpu"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        positive = x.relu()
+        return torch.addcmul(positive, x - positive, self.slope)
 
 
 class _Stage(NamedTuple):
@@ -79,7 +109,7 @@ def _stages(architecture: Architecture) -> list[_Stage]:
         pairwise([architecture.shape[0], *architecture.channels, architecture.latent_dim])
     )
     if architecture.kind != "pyramid":
-        return [*(_Stage(*pair, (1, 1)) for pair in widths[:-1]), _Stage(*widths[-1], (3, 3))]
+        return [_Stage(*pair, (1, 1)) for pair in widths]
     _, height, width = architecture.shape
     stages = []
     for pair in widths[:-1]:
@@ -101,7 +131,9 @@ def _encoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
         last = last._replace(inner=2 * last.inner)
     layers.append(_linear(architecture, last, generator, decodes=False))
     # No batch norm before the code: it would undo whatever the sparsity penalty does.
-    squash = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "gaussian": nn.Identity}[architecture.code]
+    squash = {"linear": Rectifier, "sigmoid": nn.Sigmoid, "gaussian": nn.Identity}[
+        architecture.code
+    ]
     return nn.Sequential(*layers, squash())
 
 
@@ -109,16 +141,17 @@ def _decoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
     layers: list[nn.Module] = []
     for depth, stage in reversed(list(enumerate(_stages(architecture)))):
         layers.append(_linear(architecture, stage, generator, decodes=True))
-        if any(stage.padding):
-            layers.append(nn.ZeroPad2d((0, -stage.padding[1], 0, -stage.padding[0])))
         if depth > 0:
             layers += _activation(architecture, stage.outer, normalise=True)
+        if any(stage.padding):
+            layers.append(nn.ZeroPad2d((0, -stage.padding[1], 0, -stage.padding[0])))
     return nn.Sequential(*layers)
 
 
 def _activation(architecture: Architecture, width: int, normalise: bool) -> list[nn.Module]:
     dense = architecture.kind == "dense"
-    activation = nn.ReLU(inplace=True) if dense else nn.LeakyReLU(SLOPE, inplace=True)
+    leaky = architecture.kind == "pyramid"
+    activation = nn.LeakyReLU(SLOPE, inplace=True) if leaky else nn.ReLU(inplace=True)
     if not (architecture.batch_norm and normalise):
         return [activation]
     norm = nn.BatchNorm1d if dense else nn.BatchNorm2d
@@ -133,9 +166,6 @@ def _linear(
     layer: nn.Linear | nn.Conv2d | nn.ConvTranspose2d
     if architecture.kind == "dense":
         layer, fan_in = nn.Linear(n_in, n_out, device="meta"), n_in
-    elif architecture.kind == "local" and stage.kernel != (1, 1):
-        layer = nn.Conv2d(n_in, n_out, stage.kernel, padding=1, device="meta")
-        fan_in = n_in * math.prod(stage.kernel)
     elif decodes:
         layer, fan_in = PatchConvTranspose2d(n_in, n_out, stage.kernel), n_in
     else:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 CENTRE_RADIUS = 0.12
+LARGEST_GRID = 64
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,19 @@ class Backbone(nn.Module):
         if self.spec.pooled:
             return [F.layer_norm(m.movedim(1, -1), m.shape[1:2]).movedim(-1, 1) for m in maps]
         # A position's neighbours make its features tolerate small shifts.
-        return [F.avg_pool2d(m, 3, stride=1, padding=1, count_include_pad=False) for m in maps]
+        return [F.avg_pool2d(_coarse(m), 3, 1, 1, count_include_pad=False) for m in maps]
 
 
 def stack(maps: list[Tensor]) -> Tensor:
     grid = max(m.shape[2:] for m in maps)
     resized = [m if m.shape[2:] == grid else F.interpolate(m, grid, mode="bilinear") for m in maps]
     return torch.cat(resized, dim=1)
+
+
+def _coarse(features: Tensor) -> Tensor:
+    while max(features.shape[2:]) > LARGEST_GRID:
+        features = F.avg_pool2d(features, 2, ceil_mode=True)
+    return features
 
 
 def centre_weights(features: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ class ErrorRule:
     # What the squared error is divided by: the image's contrast, or each position's energy.
     relative_to: Literal["contrast", "energy"] | None = None
     block: int = 1  # residuals are averaged over blocks this wide before they are squared
+    twice: bool = False  # the reconstruction is reconstructed, which takes it nearer to normal
     pooling: Literal["mean", "peak"] = "mean"
 
     def coarsen(self, x: Tensor) -> Tensor:

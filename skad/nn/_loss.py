@@ -18,6 +18,7 @@ class Objective:
 
     cross_entropy: bool = False  # instead of the squared error
     sparsity: float = 0.0
+    bounded_code: bool = False
     kl_weight: float = 0.0
     winner_takes_all: bool = False
     trim: float = 0.0  # share of each batch, the worst, that is left out
@@ -30,6 +31,7 @@ class Loss(nn.Module):
     def __init__(self, objective: Objective) -> None:
         super().__init__()
         self.objective = objective
+        self.phase = 1.0  # share of the sparsity penalty that training has phased in
 
     def forward(self, output: Output, target: Tensor) -> Tensor:
         objective = self.objective
@@ -45,7 +47,8 @@ class Loss(nn.Module):
             losses = losses.topk(len(losses) - n_trimmed, largest=False).values
         loss = losses.mean()
         if objective.sparsity:
-            loss = loss + objective.sparsity * output.code.float().abs().mean()
+            phase = self.phase if self.training else 1
+            loss = loss + phase * objective.sparsity * _l1(output.code, objective.bounded_code)
         if output.log_variance is not None:
             mean, log_variance = output.code.float(), output.log_variance.float()
             divergence = (mean.square() + log_variance.exp() - log_variance - 1).mean() / 2
@@ -67,6 +70,16 @@ class Loss(nn.Module):
         relative = errors.detach() + 1e-12
         weights = (relative / relative.mean()).clamp(max=4) ** self.objective.focus
         return (errors * weights / weights.mean()).mean(1)
+
+
+def _l1(code: Tensor, bounded: bool) -> Tensor:
+    """The mean absolute activation; of an unbounded code, in units of each unit's own RMS.
+
+    Without that, shrinking the code and growing the decoder would dodge the penalty.
+    """
+    units = code.float().movedim(1, -1).flatten(0, -2)
+    size = units.abs().mean(0)
+    return (size if bounded else size / (units.square().mean(0) + 1e-4).sqrt()).mean()
 
 
 class _MeanSquare(torch.autograd.Function):

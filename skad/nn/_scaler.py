@@ -21,8 +21,8 @@ class Moments:
     high: Tensor
 
     @classmethod
-    def of(cls, batch: Tensor, scaling: Scaling) -> "Moments":
-        values = batch.movedim(1, -1).flatten(0, -2).double()
+    def of(cls, rows: Tensor, scaling: Scaling) -> "Moments":
+        values = rows.double()
         mean = values.mean(0)
         centred = values - mean
         scatter = centred.T @ centred if scaling == "whitened" else centred.square().sum(0)

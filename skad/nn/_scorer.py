@@ -39,21 +39,34 @@ class Scorer(nn.Module):
         target = self.rule.coarsen(x)
         maps = [
             self.rule.map(target, self.rule.coarsen(reconstruction))
-            for reconstruction in self.network(x).reconstructions
+            for reconstruction in self._reconstructions(x)
         ]
-        # NaN comes from overflow on huge values, which are as anomalous as can be.
-        largest = torch.finfo(torch.float32).max
-        scores = [self.rule.score(errors).nan_to_num(largest, largest) for errors in maps]
+        scores = [self._score(errors) for errors in maps]
         if len(maps) == 1:
             return Verdict(scores[0], maps[0], torch.zeros_like(scores[0], dtype=torch.int64))
         score, winner = torch.stack(scores).min(0)
-        return Verdict(score, _pick(maps, winner), winner)
+        if self.network.architecture.kind != "local":
+            return Verdict(score, _pick(maps, winner), winner)
+        # Here each position is a sample of its own, with its own winner.
+        errors = torch.stack(maps).amin(0)
+        return Verdict(self._score(errors), errors, winner)
+
+    def _reconstructions(self, x: Tensor) -> list[Tensor]:
+        first = self.network(x).reconstructions
+        if not self.rule.twice:
+            return first
+        return [self.network.decode(at, self.network.encode(r)[0]) for at, r in enumerate(first)]
+
+    def _score(self, errors: Tensor) -> Tensor:
+        # NaN comes from overflow on huge values, which are as anomalous as can be.
+        largest = torch.finfo(torch.float32).max
+        return self.rule.score(errors).nan_to_num(largest, largest)
 
     def encode(self, features: Tensor) -> Tensor:
-        return self.network(self.scaler(features)).code.flatten(1)
+        return self.network.encode(self.scaler(features))[0].flatten(1)
 
     def reconstruct(self, features: Tensor) -> Tensor:
-        reconstructions = self.network(self.scaler(features)).reconstructions
+        reconstructions = self._reconstructions(self.scaler(features))
         return self.scaler.inverse(_pick(reconstructions, self(features).winner))
 
     def peak(self, verdict: Verdict) -> Tensor:

@@ -1,6 +1,6 @@
 """The one place that trains, through skorch."""
 
-from skad.training._batches import Batches, Feed
+from skad.training._batches import Batches, Feed, PositionBatches
 from skad.training._checkpoint import Checkpoint
 from skad.training._device import has_bfloat16, pick_device
 from skad.training._net import AutoencoderNet, Schedule, make_net
@@ -11,6 +11,7 @@ __all__ = [
     "Batches",
     "Checkpoint",
     "Feed",
+    "PositionBatches",
     "Schedule",
     "Team",
     "has_bfloat16",

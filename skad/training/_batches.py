@@ -1,14 +1,14 @@
 """Getting batches onto the device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from skad.inputs import Rows, Samples, chunks
+from skad.inputs import Rows, Samples, read_chunks
 from skad.nn import Scaler
 from skad.training._noise import Noise
 
@@ -16,40 +16,44 @@ _RESIDENT_CPU_BYTES = 2**25
 
 
 class Feed:
-    """Scaled float32 samples. They stay on the device if they fit, else are made by the batch."""
+    """Scaled float32 rows. They stay on the device if they fit, and else are made by the batch."""
 
-    def __init__(self, samples: Samples, scaler: Scaler, device: torch.device) -> None:
-        self._samples, self._scaler, self.device = samples, scaler, device
+    def __init__(self, rows: Samples, scaler: Scaler, device: torch.device, n_samples: int) -> None:
+        self._source, self._scaler, self.device = rows, scaler, device
+        self.shape, self.rows_per_sample = rows.shape, len(rows) // n_samples
         self._resident: Tensor | None = None
-        self.example = self._load(np.arange(1))
         room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 0
-        if len(samples) * self.example.nbytes <= max(room, _RESIDENT_CPU_BYTES):
-            shape = self.example.movedim(1, -1).shape[1:]
-            self._resident = self.example.new_empty((len(samples), *shape))
-            for rows in chunks(np.arange(len(samples)), shape):
-                self._resident[rows[0] : rows[-1] + 1] = self._load(rows).movedim(1, -1)
+        if 4 * len(rows) * math.prod(self.shape) <= max(room, _RESIDENT_CPU_BYTES):
+            shape = (len(rows), *self.shape[1:], self.shape[0])
+            self._resident, at = torch.empty(shape, dtype=torch.float32, device=device), 0
+            for chunk in read_chunks(rows, np.arange(len(rows))):
+                self._resident[at : at + len(chunk)] = self._scale(chunk).movedim(1, -1)
+                at += len(chunk)
 
-    def batches(self, rows: Rows, count: int) -> Iterator[Tensor]:
-        """`rows`, in `count` batches whose sizes differ by one at most."""
+    def batches(self, parts: Iterable[Tensor]) -> Iterator[Tensor]:
+        """A batch for each of `parts`, which are row numbers on the CPU."""
         if self._resident is not None:
-            for part in torch.from_numpy(rows).to(self.device).tensor_split(count):
-                yield self._resident.index_select(0, part).movedim(-1, 1)
-        elif self.device.type != "cuda":
-            yield from map(self._load, np.array_split(rows, count))
+            for part in parts:
+                rows = part.to(self.device, non_blocking=True)
+                yield self._resident.index_select(0, rows).movedim(-1, 1)
+        elif self.device.type == "cuda":
+            yield from map(self._scale, self._prefetched(parts))
         else:
-            first, *later = np.array_split(rows, count)
-            with ThreadPoolExecutor(1) as reader:
-                ahead = reader.submit(self._pinned, first)
-                for following in later:
-                    batch, ahead = ahead.result(), reader.submit(self._pinned, following)
-                    yield self._scale(batch)
-                yield self._scale(ahead.result())
+            yield from (self._scale(self._source.read(part.numpy())) for part in parts)
 
-    def _pinned(self, rows: Rows) -> Tensor:
-        return self._samples.read(rows).pin_memory()
-
-    def _load(self, rows: Rows) -> Tensor:
-        return self._scale(self._samples.read(rows))
+    def _prefetched(self, parts: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Reads each batch into pinned memory while the card works on the one before."""
+        with ThreadPoolExecutor(1) as reader:
+            ahead = None
+            for part in parts:
+                ready = ahead
+                ahead = reader.submit(
+                    lambda rows: self._source.read(rows).pin_memory(), part.numpy()
+                )
+                if ready:
+                    yield ready.result()
+            if ahead:
+                yield ahead.result()
 
     def _scale(self, batch: Tensor) -> Tensor:
         return self._scaler(batch.to(self.device, non_blocking=self.device.type == "cuda")).float()
@@ -59,17 +63,30 @@ class Batches:
     """An epoch of `(input, target)` pairs. skorch takes this as both data set and loader."""
 
     def __init__(self, feed: Feed, rows: Rows, count: int, noise: float = 0, seed: int = 0) -> None:
-        self._feed, self._rows, self.count = feed, rows, count
-        batch_size = math.ceil(len(rows) / max(count, 1))
-        self._noise = Noise(noise, feed.example, batch_size, seed) if noise else None
+        self._feed, self._rows, self.count = feed, torch.from_numpy(rows), count
+        self._size = math.ceil(len(rows) / max(count, 1)) * feed.rows_per_sample
+        self._noise = Noise(noise, feed.shape, self._size, seed, feed.device) if noise else None
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def epoch(self, generator: Generator | None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Shuffled and noisy with a `generator`; in order and clean without."""
+        """Shuffled and noisy with a `generator`; the same and clean each time without."""
+        for x in self._feed.batches(self._parts(generator) if self.count else ()):
+            yield self._noise(x, generator) if self._noise and generator else x, x
+
+    def _parts(self, generator: Generator | None) -> Iterable[Tensor]:
         rows = self._rows
         if generator is not None:
-            rows = rows[torch.randperm(len(rows), generator=generator, device="cpu").numpy()]
-        for x in self._feed.batches(rows, self.count) if self.count else ():
-            yield self._noise(x, generator) if self._noise and generator else x, x
+            rows = rows[torch.randperm(len(rows), generator=generator, device="cpu")]
+        return rows.tensor_split(self.count)  # even sizes, so no last batch of one
+
+
+class PositionBatches(Batches):
+    """Positions drawn from all images at once. Those of one image are too alike to learn from."""
+
+    def _parts(self, generator: Generator | None) -> Iterable[Tensor]:
+        generator, per_image = generator or Generator().manual_seed(0), self._feed.rows_per_sample
+        for _ in range(self.count):
+            draws = torch.randint(len(self) * per_image, (self._size,), generator=generator)
+            yield self._rows[draws // per_image] * per_image + draws % per_image

@@ -7,6 +7,7 @@ from skorch.callbacks import Callback
 from tqdm.auto import tqdm
 
 WARM_UP = 0.1
+PHASE_IN = 0.3
 
 
 class _EveryStep(Callback):
@@ -21,6 +22,15 @@ class _EveryStep(Callback):
 
     def on_batch_end(self, net: Any, training: bool = False, **kwargs: Any) -> None:
         self.step_ += training
+
+
+class PhaseIn(_EveryStep):
+    """Brings in the sparsity penalty and its ReLU by degrees, once the code is of some use."""
+
+    def on_batch_begin(self, net: Any, **kwargs: Any) -> None:
+        done = (self.step_ + 1) / self.total_
+        net.criterion_.phase = min(max(done - WARM_UP, 0) / PHASE_IN, 1)
+        net.module_.rectify(net.criterion_.phase)
 
 
 class OneCycle(_EveryStep):
@@ -53,3 +63,6 @@ class Progress(_EveryStep):
 
     def on_train_end(self, net: Any, **kwargs: Any) -> None:
         vars(self).pop("bar_").close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "bar_"}

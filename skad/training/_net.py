@@ -12,8 +12,9 @@ from skorch import NeuralNet
 from skorch.callbacks import EarlyStopping, EpochTimer, LRScheduler
 from torch import Generator, Tensor, nn
 
+from skad.nn import Loss
 from skad.training._batches import Batches
-from skad.training._callbacks import OneCycle, Progress
+from skad.training._callbacks import OneCycle, PhaseIn, Progress
 from skad.training._checkpoint import Checkpoint
 from skad.training._team import Team
 
@@ -23,10 +24,12 @@ class Schedule:
     """How long and how fast to train."""
 
     epochs: int
+    n_batches: int
     batch_size: int
     lr: float
-    anneal: bool = True
-    bfloat16: bool = False
+    noise: float
+    anneal: bool
+    bfloat16: bool
 
 
 class _Abort(BaseException):
@@ -85,6 +88,7 @@ class AutoencoderNet(NeuralNet):
         entropy = np.random.SeedSequence([self.seed, len(self.history), self.team.rank])
         self._generator = Generator().manual_seed(int(entropy.generate_state(1)[0]))
         self.module_.train(training)
+        self.criterion_.train(training)
         losses, sizes = [], []
         for batch in iterator.epoch(self._generator if training else None):
             self.notify("on_batch_begin", batch=batch, training=training)
@@ -117,7 +121,8 @@ class AutoencoderNet(NeuralNet):
         self, forward: Callable[..., Any], batch: tuple[Tensor, Tensor], generator: Generator | None
     ) -> dict[str, Any]:
         x, target = batch
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bfloat16):
+        # No cache: inside another autocast block, it would keep the first step's weights.
+        with torch.autocast(x.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False):
             output = forward(x, generator)
         return {"loss": self.criterion_(output, target), "y_pred": output}
 
@@ -140,12 +145,12 @@ def _check_loss(loss: float, limit: float) -> None:
 
 def make_net(
     network: nn.Module,
-    loss: nn.Module,
+    loss: Loss,
     schedule: Schedule,
     *,
     device: torch.device,
-    seed: int,
-    team: Team,
+    seed: int = 0,
+    team: Team = Team(),  # noqa: B008 (frozen)
     callbacks: Sequence[Any] = (),
     checkpoint: Checkpoint | None = None,
     history: Sequence[dict[str, Any]] = (),
@@ -159,7 +164,7 @@ def make_net(
     scheduled = any(
         isinstance(cb[1] if isinstance(cb, tuple) else cb, LRScheduler) for cb in theirs
     )
-    ours: list[Any] = []
+    ours: list[Any] = [PhaseIn(first_epoch=len(history))] if loss.objective.sparsity else []
     if schedule.anneal and not scheduled:
         ours.append(OneCycle(first_epoch=len(history)))
     if verbose and team.rank == 0:

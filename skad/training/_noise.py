@@ -16,16 +16,22 @@ class Noise:
     random offset, of noise that was drawn once.
     """
 
-    def __init__(self, strength: float, example: Tensor, batch_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        strength: float,
+        shape: tuple[int, ...],
+        batch_size: int,
+        seed: int,
+        device: torch.device,
+    ) -> None:
         generator = Generator().manual_seed(seed)
-        shape = tuple(example.shape[1:])
         count = batch_size + max(16, 2**18 // math.prod(shape))
-        cells = shape if len(shape) == 1 else (shape[0], _CELLS, _CELLS)
+        cells = shape if len(shape) == 1 else (shape[0], *(min(n, _CELLS) for n in shape[1:]))
         bank = torch.randn(count, *cells, generator=generator, dtype=torch.float32, device="cpu")
         if len(shape) == 3:
             bank = bank.contiguous(memory_format=torch.channels_last)
             bank = F.interpolate(bank, shape[1:], mode="bilinear")
-        self._bank = bank.mul_(strength).movedim(1, -1).flatten().to(example.device)
+        self._bank = bank.mul_(strength).movedim(1, -1).flatten().to(device)
 
     def __call__(self, x: Tensor, generator: Generator) -> Tensor:
         clean = x.movedim(1, -1)

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -31,6 +32,19 @@ class Team:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+
+    @property
+    def share(self) -> slice:
+        """This process's part of any list of rows."""
+        return slice(self.rank, None, self.size)
+
+    def interleave(self, mine: np.ndarray) -> np.ndarray:
+        """From a value for each row of this process's share to one for each of all the rows."""
+        shares = self.gather(mine)
+        whole = np.empty((sum(map(len, shares)), *mine.shape[1:]), mine.dtype)
+        for rank, share in enumerate(shares):
+            whole[rank :: self.size] = share
+        return whole
 
     def gather(self, value: T) -> list[T]:
         """Every process's `value`, by rank."""
