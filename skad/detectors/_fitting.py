@@ -154,7 +154,8 @@ class Fit:
         if plan.architecture.kind == "local":
             assert isinstance(features, Spool)
             batches, features = PositionBatches, features.positions()
-        feed = Feed(features, scaler, self.device, n_samples=len(held_out[self.team.share]))
+        dtype = torch.bfloat16 if schedule.bfloat16 else torch.float32
+        feed = Feed(features, scaler, dtype, n_samples=len(held_out[self.team.share]))
         train = batches(feed, rows, schedule.n_batches, schedule.noise, seed)
         valid = batches(feed, valid_rows, math.ceil(len(valid_rows) / schedule.batch_size))
         return train, valid if held_out.any() else None

@@ -11,7 +11,6 @@ from skad.nn import Architecture, Autoencoder, ErrorRule, Loss, Objective, Scali
 from skad.training import Schedule, has_bfloat16
 
 _PIXEL_SIDE = 128
-_MAX_EPOCHS = 200
 
 
 @dataclass(frozen=True)
@@ -22,10 +21,11 @@ class Defaults:
     batch_size: int
     lr: float
     steps: int
+    most_epochs: int = 200
 
 
-_TABLE = Defaults((256,), 64, noise=0.6, batch_size=128, lr=5e-3, steps=300)
-_PIXELS = Defaults((32, 128, 128, 128), 32, noise=1.0, batch_size=64, lr=3e-3, steps=600)
+_TABLE = Defaults((256,), 32, noise=0.7, batch_size=256, lr=7e-3, steps=240, most_epochs=120)
+_PIXELS = Defaults((32, 64, 128, 128), 24, noise=1.0, batch_size=64, lr=3e-3, steps=600)
 _POOLED_FEATURES = Defaults((256,), 32, noise=2.0, batch_size=128, lr=2e-3, steps=600)
 _LOCAL_FEATURES = Defaults((256,), 32, noise=0.0, batch_size=1, lr=3e-3, steps=800)
 _THESIS = Defaults((128, 512, 2048), 300, noise=0.0, batch_size=64, lr=2e-4, steps=0)
@@ -115,8 +115,7 @@ def _plain_plan(params: Parameters, shape: tuple[int, ...]) -> Plan:
             "bounded" if plain else "whitened",
             _pixel_defaults(shape),
         )
-        block = 2 if min(shape[1:]) >= 16 else 1
-        rule = rule if plain else replace(rule, relative_to="contrast", block=block)
+        rule = rule if plain else replace(rule, relative_to="contrast", halve=min(shape[1:]) >= 16)
         defaults = replace(defaults, noise=defaults.noise / 2) if plain else defaults
     defaults = _THESIS if params.preset else defaults
     channels = tuple(map(int, chosen(params.channels, defaults.channels)))
@@ -134,7 +133,7 @@ def make_schedule(params: Parameters, plan: Plan, n_train: int, device: torch.de
     n_batches = math.ceil(n_train / batch_size)
     if plan.architecture.batch_norm:  # which cannot take a batch of one
         n_batches = max(1, min(n_batches, n_train // 2))
-    enough = min(max(round(defaults.steps / n_batches), 2), _MAX_EPOCHS)
+    enough = min(max(round(defaults.steps / n_batches), 2), defaults.most_epochs)
     # On a small network, the casts cost more than they save.
     mixed = params.precision == "auto" and has_bfloat16(device) and math.prod(shape) >= 256
     return Schedule(

@@ -20,7 +20,7 @@ def fit_scaler(plan: Plan, form: InputFormat, features: Samples, rows: Rows, tea
     if kind == "pyramid" and plan.scaling == "bounded":
         assert form.values is not None
         low, high = (torch.full(features.shape[:1], float(end)) for end in form.values.nominal)
-        return Scaler.bounding(low, high).float()
+        return Scaler.bounding(low, high).in_float32()
 
     step = 1
     if kind != "dense":
@@ -41,4 +41,4 @@ def fit_scaler(plan: Plan, form: InputFormat, features: Samples, rows: Rows, tea
     else:
         scaler = Scaler.standardising(moments)
     # A table's scores must not depend on the batch to 1e-7, which takes float64.
-    return scaler if form.is_table else scaler.float()
+    return scaler if form.is_table else scaler.in_float32()

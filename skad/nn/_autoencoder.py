@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from skad.nn._acb import ACB, has_cross
@@ -53,7 +54,7 @@ class Autoencoder(nn.Module):
         code, log_variance = self.encode(x)
         sample = code
         if log_variance is not None and generator is not None:
-            noise = torch.randn(code.shape, generator=generator, dtype=x.dtype, device="cpu")
+            noise = torch.randn(code.shape, generator=generator, dtype=code.dtype, device="cpu")
             sample = code + noise.to(x.device, non_blocking=True) * (log_variance / 2).exp()
         reconstructions = [self.decode(at, sample) for at in range(len(self.decoders))]
         return Output(reconstructions, code, log_variance)
@@ -91,8 +92,7 @@ class Rectifier(nn.Module):
         self.slope = nn.Buffer(torch.ones((), dtype=torch.float32, device="cpu"))
 
     def forward(self, x: Tensor) -> Tensor:
-        positive = x.relu()
-        return torch.addcmul(positive, x - positive, self.slope)
+        return F.prelu(x, self.slope.to(x.dtype))
 
 
 class _Stage(NamedTuple):
@@ -151,7 +151,7 @@ def _decoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
 def _activation(architecture: Architecture, width: int, normalise: bool) -> list[nn.Module]:
     dense = architecture.kind == "dense"
     leaky = architecture.kind == "pyramid"
-    activation = nn.LeakyReLU(SLOPE, inplace=True) if leaky else nn.ReLU(inplace=True)
+    activation = nn.LeakyReLU(SLOPE) if leaky else nn.ReLU()
     if not (architecture.batch_norm and normalise):
         return [activation]
     norm = nn.BatchNorm1d if dense else nn.BatchNorm2d

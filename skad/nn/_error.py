@@ -16,25 +16,29 @@ class ErrorRule:
 
     # What the squared error is divided by: the image's contrast, or each position's energy.
     relative_to: Literal["contrast", "energy"] | None = None
-    block: int = 1  # residuals are averaged over blocks this wide before they are squared
+    halve: bool = False  # residuals are averaged over 2×2 blocks before they are squared
     twice: bool = False  # the reconstruction is reconstructed, which takes it nearer to normal
     pooling: Literal["mean", "peak"] = "mean"
 
     def coarsen(self, x: Tensor) -> Tensor:
-        """Average over blocks, which drops noise and slight misplacement but keeps shapes."""
-        return x if self.block == 1 else F.avg_pool2d(x, self.block, ceil_mode=True)
+        """Halve the size, which drops noise and slight misplacement but keeps shapes."""
+        if not self.halve:
+            return x
+        if x.shape[2] % 2 or x.shape[3] % 2:
+            return F.avg_pool2d(x, 2, ceil_mode=True)
+        lines = x[:, :, ::2] + x[:, :, 1::2]  # with few channels, far faster than `avg_pool2d`
+        return (lines[..., ::2] + lines[..., 1::2]).mul_(0.25)
 
     def map(self, x: Tensor, reconstruction: Tensor) -> Tensor:
         """The errors of a coarsened input and reconstruction."""
-        squares = (x - reconstruction).square()
         if x.ndim == 2:
-            return squares
-        errors = squares.mean(1)
+            return (x - reconstruction).square()
+        errors = (x - reconstruction).square_().mean(1)
         # Busy samples are harder to reconstruct without being any less normal. The powers stay
         # below 1, so that a stronger anomaly still gets a higher score.
         if self.relative_to == "contrast":
-            variance = x.square().mean((1, 2, 3)) - x.mean((2, 3)).square().mean(1)
-            return errors * (variance.clamp(min=0) + 0.05).rsqrt()[:, None, None]
+            variance = (x.square().mean((2, 3)) - x.mean((2, 3)).square()).mean(1)
+            return errors * (variance.abs() + 0.05).rsqrt().view(-1, 1, 1)
         if self.relative_to == "energy":
             return errors * (x.square().mean(1) + 0.3) ** -0.4
         return errors

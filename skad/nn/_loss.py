@@ -60,7 +60,7 @@ class Loss(nn.Module):
         reconstruction, target = reconstruction.movedim(1, -1), target.movedim(1, -1)
         if self.objective.cross_entropy:
             chance = (reconstruction / 2 + 0.5).clamp(1e-6, 1 - 1e-6)
-            truth = (target / 2 + 0.5).clamp(0, 1)
+            truth = (target.float() / 2 + 0.5).clamp(0, 1)
             errors = F.binary_cross_entropy_with_logits(chance.logit(), truth, reduction="none")
             return errors.flatten(1).mean(1)
         if not self.objective.focus:
@@ -87,11 +87,11 @@ class _MeanSquare(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, estimate: Tensor, target: Tensor) -> Tensor:  # type: ignore[no-untyped-def]
-        residual = estimate.to(target.dtype, copy=True).sub_(target)
+        residual = (estimate - target).to(target.dtype)
         ctx.save_for_backward(residual)
-        return torch.linalg.vector_norm(residual, dim=-1).square_().div_(residual.shape[-1])
+        return torch.linalg.vector_norm(residual, dim=-1).float().square_() / residual.shape[-1]
 
     @staticmethod
     def backward(ctx, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[no-untyped-def]
         (residual,) = ctx.saved_tensors
-        return residual * (grad[..., None] * (2 / residual.shape[-1])), None
+        return residual * (grad[..., None] * (2 / residual.shape[-1])).to(residual.dtype), None

@@ -50,6 +50,11 @@ class Scaler(nn.Module):
         super().__init__()
         self.register_buffer("mean", mean)
         self.register_buffer("weight", weight)
+        if weight.ndim == 2:
+            # A product with only 3 columns is slow, so several pixels go through at once.
+            self.width = 4 if len(mean) <= 4 else 1
+            self.matrix = nn.Buffer(torch.block_diag(*[weight] * self.width), persistent=False)
+            self.shift = nn.Buffer(-(mean @ weight).repeat(self.width), persistent=False)
 
     @classmethod
     def standardising(cls, moments: Moments) -> "Scaler":
@@ -70,13 +75,22 @@ class Scaler(nn.Module):
         variances = variances.clamp(min=0)
         factors = (variances + floor * variances.mean()).rsqrt()
         factors /= (variances * factors.square()).mean().sqrt()
-        return cls(moments.mean, (axes * factors) @ axes.T)
+        weight = (axes * factors) @ axes.T
+        return cls(moments.mean, weight if len(weight) > 1 else weight[0])
 
     def forward(self, x: Tensor) -> Tensor:
-        # Channels last, where they lie in memory.
-        centred = x.movedim(1, -1).to(self.mean.dtype, copy=True).sub_(self.mean)
-        scaled = centred @ self.weight if self.weight.ndim == 2 else centred.mul_(self.weight)
+        values = x.movedim(1, -1)  # as they lie in memory
+        if self.weight.ndim == 1:
+            scaled = values.to(self.mean.dtype, copy=True).sub_(self.mean).mul_(self.weight)
+        elif x.shape[2] * x.shape[3] % self.width:
+            scaled = (values.to(self.mean.dtype) - self.mean) @ self.weight
+        else:
+            rows = values.to(self.mean.dtype).reshape(-1, len(self.matrix))
+            scaled = torch.addmm(self.shift, rows, self.matrix).view(values.shape)
         return scaled.movedim(-1, 1)
+
+    def in_float32(self) -> "Scaler":
+        return Scaler(self.mean.float(), self.weight.float())
 
     def inverse(self, x: Tensor) -> Tensor:
         x = x.movedim(1, -1).to(self.mean.dtype)

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from skad.nn._acb import fold_acb
 from skad.nn._autoencoder import Autoencoder
 from skad.nn._backbone import Backbone, centre_weights, stack
-from skad.nn._batch_norm import fold_batch_norm_
+from skad.nn._fold import can_halve, fold
 from skad.nn._error import ErrorRule, smooth
 from skad.nn._scaler import Scaler
 
@@ -30,17 +29,19 @@ class Scorer(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone, self.scaler, self.rule = backbone, scaler, rule
-        self.network = fold_acb(network).requires_grad_(False)
-        fold_batch_norm_(self.network)
-        self.network.to(scaler.mean.device, scaler.mean.dtype)
+        self.network = fold(network).to(scaler.mean.device, scaler.mean.dtype)
+        self.coarse = None  # the same network, giving what `rule.coarsen` would make of its output
+        if rule.halve and can_halve(network):
+            self.coarse = fold(network, halve=True).to(scaler.mean.device)
 
     def forward(self, features: Tensor) -> Verdict:
         x = self.scaler(features)
+        if self.coarse is None:
+            reconstructions = [self.rule.coarsen(r) for r in self._reconstructions(x)]
+        else:
+            reconstructions = self.coarse(x).reconstructions
         target = self.rule.coarsen(x)
-        maps = [
-            self.rule.map(target, self.rule.coarsen(reconstruction))
-            for reconstruction in self._reconstructions(x)
-        ]
+        maps = [self.rule.map(target, reconstruction) for reconstruction in reconstructions]
         scores = [self._score(errors) for errors in maps]
         if len(maps) == 1:
             return Verdict(scores[0], maps[0], torch.zeros_like(scores[0], dtype=torch.int64))

@@ -13,19 +13,21 @@ from skad.nn import Scaler
 from skad.training._noise import Noise
 
 _RESIDENT_CPU_BYTES = 2**25
+_PIECE_VALUES = 2**19
 
 
 class Feed:
-    """Scaled float32 rows. They stay on the device if they fit, and else are made by the batch."""
+    """Scaled rows. They stay on the device if they fit, and else are made by the batch."""
 
-    def __init__(self, rows: Samples, scaler: Scaler, device: torch.device, n_samples: int) -> None:
-        self._source, self._scaler, self.device = rows, scaler, device
+    def __init__(self, rows: Samples, scaler: Scaler, dtype: torch.dtype, n_samples: int) -> None:
+        self._source, self._scaler, self.dtype = rows, scaler, dtype
+        self.device = device = scaler.mean.device
         self.shape, self.rows_per_sample = rows.shape, len(rows) // n_samples
         self._resident: Tensor | None = None
         room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 0
-        if 4 * len(rows) * math.prod(self.shape) <= max(room, _RESIDENT_CPU_BYTES):
+        if dtype.itemsize * len(rows) * math.prod(self.shape) <= max(room, _RESIDENT_CPU_BYTES):
             shape = (len(rows), *self.shape[1:], self.shape[0])
-            self._resident, at = torch.empty(shape, dtype=torch.float32, device=device), 0
+            self._resident, at = torch.empty(shape, dtype=dtype, device=device), 0
             for chunk in read_chunks(rows, np.arange(len(rows))):
                 self._resident[at : at + len(chunk)] = self._scale(chunk).movedim(1, -1)
                 at += len(chunk)
@@ -56,7 +58,15 @@ class Feed:
                 yield ahead.result()
 
     def _scale(self, batch: Tensor) -> Tensor:
-        return self._scaler(batch.to(self.device, non_blocking=self.device.type == "cuda")).float()
+        if self.device.type != "cpu":
+            batch = batch.to(self.device, non_blocking=self.device.type == "cuda")
+            return self._scaler(batch).to(self.dtype)
+        # In pieces that stay in the cache: large temporaries cost more than the arithmetic.
+        scaled = torch.empty_like(batch, dtype=self.dtype)
+        step = max(1, _PIECE_VALUES // math.prod(self.shape))
+        for piece, target in zip(batch.split(step), scaled.split(step), strict=True):
+            target.copy_(self._scaler(piece))
+        return scaled
 
 
 class Batches:
@@ -65,7 +75,9 @@ class Batches:
     def __init__(self, feed: Feed, rows: Rows, count: int, noise: float = 0, seed: int = 0) -> None:
         self._feed, self._rows, self.count = feed, torch.from_numpy(rows), count
         self._size = math.ceil(len(rows) / max(count, 1)) * feed.rows_per_sample
-        self._noise = Noise(noise, feed.shape, self._size, seed, feed.device) if noise else None
+        self._noise = (
+            Noise(noise, feed.shape, self._size, seed, feed.device, feed.dtype) if noise else None
+        )
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -23,6 +23,7 @@ class Noise:
         batch_size: int,
         seed: int,
         device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         generator = Generator().manual_seed(seed)
         count = batch_size + max(16, 2**18 // math.prod(shape))
@@ -31,7 +32,7 @@ class Noise:
         if len(shape) == 3:
             bank = bank.contiguous(memory_format=torch.channels_last)
             bank = F.interpolate(bank, shape[1:], mode="bilinear")
-        self._bank = bank.mul_(strength).movedim(1, -1).flatten().to(device)
+        self._bank = bank.mul_(strength).movedim(1, -1).flatten().to(device, dtype)
 
     def __call__(self, x: Tensor, generator: Generator) -> Tensor:
         clean = x.movedim(1, -1)

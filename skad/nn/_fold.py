@@ -1,0 +1,51 @@
+"""From a trained network to one that computes the same in fewer steps."""
+
+import copy
+from typing import cast
+
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
+
+from skad.nn._acb import fold_acb
+from skad.nn._autoencoder import Autoencoder, Rectifier
+from skad.nn._patch import FrozenPatches, PatchConv2d, PatchConvTranspose2d
+
+
+def fold(network: Autoencoder, halve: bool = False) -> Autoencoder:
+    """A frozen copy without asymmetric blocks or batch norm.
+
+    With `halve`, which needs `can_halve`, its output is averaged over 2×2 blocks.
+    """
+    folded = cast(Autoencoder, fold_acb(network)).eval().requires_grad_(False)
+    folded.encoder = _fold_chain(folded.encoder, False)
+    folded.decoders = nn.ModuleList(_fold_chain(chain, halve) for chain in folded.decoders)
+    return folded
+
+
+def can_halve(network: Autoencoder) -> bool:
+    """Whether the decoders end in a linear layer whose patches are made of whole blocks."""
+    _, height, width = network.architecture.shape
+    return not network.architecture.bounded and height % 4 == width % 4 == 0
+
+
+def _fold_chain(chain: nn.Module, halve: bool) -> nn.Sequential:
+    layers: list = []
+    for layer in chain.children():
+        if isinstance(layer, nn.BatchNorm1d):
+            layers[-1] = fuse_linear_bn_eval(layers[-1], layer)
+        elif isinstance(layer, nn.BatchNorm2d):
+            layers[-1] = fuse_conv_bn_eval(layers[-1], layer, transpose=layers[-1].transposed)
+        elif isinstance(layer, Rectifier):
+            layers += [nn.LeakyReLU(float(layer.slope))] if layer.slope < 1 else []
+        else:
+            layers.append(layer)
+    if halve:  # the mean of a linear layer's outputs is a linear layer
+        last = layers[-1] = copy.deepcopy(layers[-1])
+        last.weight = nn.Parameter(F.avg_pool2d(last.weight, 2), requires_grad=False)
+    for at, layer in enumerate(layers):
+        if isinstance(layer, PatchConv2d | PatchConvTranspose2d):
+            layers[at] = FrozenPatches(layer)
+        elif isinstance(layer, nn.ReLU | nn.LeakyReLU):
+            layer.inplace = True
+    return nn.Sequential(*layers)
