@@ -16,6 +16,7 @@ class Coding:
 
     normal: Any = 1
     anomaly: Any = -1
+    lone: Any = None  # the only label that `fit` saw, if that did not tell the other
 
     @property
     def sign(self) -> int:
@@ -54,6 +55,8 @@ def read_labels(
         normal = normal_label
     elif known and set(labels) <= {known.normal, known.anomaly}:
         normal = known.normal
+    elif known and known.lone in labels and len(labels) == 2 and not _is_standard(labels):
+        normal = known.lone
     else:
         normal = _guess_normal(labels, counts, training)
     if normal is None:
@@ -70,6 +73,10 @@ def read_labels(
 
 def _is_auto(normal_label: Any) -> bool:
     return isinstance(normal_label, str) and normal_label == "auto"
+
+
+def _is_standard(labels: list[Any]) -> bool:
+    return set(labels) in ({0, 1}, {1, -1})
 
 
 def _guess_normal(labels: list[Any], counts: np.ndarray, training: bool) -> Any:
@@ -102,4 +109,4 @@ def _coding(normal: Any, labels: list[Any]) -> Coding:
         return Coding(normal, labels[1 - labels.index(normal)])
     if len(labels) == 1 and (isinstance(normal, bool) or normal in (0, -1)):
         return Coding(normal, type(normal)(normal != 1))  # the other label is plain to see
-    return Coding()
+    return Coding(lone=normal if len(labels) == 1 else None)

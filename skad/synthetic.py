@@ -15,7 +15,7 @@ from skad.inputs import InputFormat, Pictures, is_table, open_input, samples_in
 __all__ = ["make_anomalies"]
 
 _MOST_ROWS, _MOST_IMAGES = 10_000, 1000
-_IMAGES_AT_ONCE = 16
+_PIXELS_AT_ONCE = 2**18
 _FILE_SIDE = 384
 
 
@@ -24,8 +24,9 @@ def make_anomalies(
 ) -> np.ndarray:
     """Make one anomaly from each sample of `X`.
 
-    An image gets a patch of another image, a local warp, or a local change of colour. In a row,
-    some columns take another row's values, or are shifted.
+    An image is bent as a whole, or gets a patch of another image, a local warp or a local change
+    of colour. A row is stretched away from the mean or mirrored in it, or some of its columns are
+    shifted or take another row's values.
 
     Parameters
     ----------
@@ -77,7 +78,8 @@ def anomaly_batches(
         first, channels_first = form.images_in(source[:1])
         size = first.shape[1], first.shape[2]
     samples = samples_in(source, replace(form, size=size))
-    for part in np.array_split(rows, -(-len(rows) // _IMAGES_AT_ONCE)):
+    at_once = max(4, _PIXELS_AT_ONCE // (size[0] * size[1]))
+    for part in np.array_split(rows, max(1, len(rows) // at_once)):
         images = samples.read(part).float()
         normal, odd = (
             (batch if channels_first else batch.movedim(1, -1)).numpy()
@@ -92,58 +94,63 @@ def _corrupt_rows(table: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     draws = rng.random((n, width))
     changed = draws <= np.maximum(rng.uniform(0.1, 0.5, (n, 1)), draws.min(1, keepdims=True))
     swapped = np.take_along_axis(table, rng.integers(n, size=(n, width)), axis=0)
-    shifted = table + rng.normal(size=(n, width)) * table.std(0) * rng.uniform(1, 3, (n, 1))
-    swaps = rng.random((n, 1)) < (0.5 if width > 1 else 0)
-    return np.where(changed, np.where(swaps, swapped, shifted), table)
+    shifted = table + 2 * rng.normal(size=(n, width)) * table.std(0)
+    # These two keep the columns' relations, so a network that only copies misses them.
+    centred = table - table.mean(0)
+    stretched, mirrored = table + centred * rng.uniform(0.5, 2, (n, 1)), table - 2 * centred
+    kinds = [
+        stretched,
+        mirrored,
+        np.where(changed, shifted, table),
+        np.where(changed, swapped, table),
+    ]
+    return np.choose(rng.choice(4, (n, 1), p=[3 / 8, 3 / 8, 1 / 8, 1 / 8]), kinds)
 
 
 def _corrupt_images(images: Tensor, rng: np.random.Generator) -> Tensor:
-    changes = (_paste, _warp, _recolour)
-    corrupted = []
-    for at, image in enumerate(images):
-        changed = changes[rng.integers(len(changes))](image, images[at - 1], rng)
-        corrupted.append(torch.lerp(image, changed, _region(image, rng)))
-    return torch.stack(corrupted).clamp(images.min(), images.max())
+    n, channels, height, width = images.shape
+    grid = F.affine_grid(_floats(np.eye(2, 3)[None]), [1, 1, height, width], align_corners=False)
+    kinds = np.eye(4)[rng.choice(4, n, p=[1 / 2, 1 / 6, 1 / 6, 1 / 6])]
+    bends, pastes, warps, recolours = map(_floats, kinds.T)
+
+    turned = grid @ _rotations(rng.uniform(0.5, 2 * np.pi - 0.5, n))
+    turned += _floats(rng.uniform(-0.5, 0.5, (n, 1, 1, 2)))
+    flow = F.interpolate(
+        _floats(rng.normal(0, 0.25, (n, 2, 5, 5))), (height, width), mode="bicubic"
+    )
+    where = torch.lerp(grid + _each(warps + bends / 2) * flow.movedim(1, -1), turned, _each(pastes))
+    source = images[torch.arange(n) - pastes.long()]  # a paste comes from the image before
+    changed = F.grid_sample(source, where, padding_mode="reflection", align_corners=False)
+
+    shift = rng.choice([-1, 1], (n, 1)) * rng.uniform(0.5, 1.5, (n, 1))
+    shift = _floats(shift + rng.normal(0, 0.3, (n, channels)))[..., None, None]
+    detail = (images - images.mean((2, 3), keepdim=True)).abs().mean(1)
+    changed += shift * _each(recolours * 1.25 * detail.mean((1, 2)))
+    blended = torch.lerp(images, changed, _regions(grid, detail, rng).maximum(_each(bends)))
+    return blended.clamp(images.min(), images.max())
 
 
-def _grid(image: Tensor) -> Tensor:
-    """`(height, width, 2)` positions from -1 to 1."""
-    rows, columns = ((torch.arange(n, dtype=image.dtype) * 2 + 1) / n - 1 for n in image.shape[1:])
-    return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
+def _regions(grid: Tensor, detail: Tensor, rng: np.random.Generator) -> Tensor:
+    """A soft ellipse in each image, from a speck to half of it, likelier where there is detail."""
+    n = len(detail)
+    odds = (detail.flatten(1) + 0.2 * detail.mean((1, 2))[:, None] + 1e-12).cumsum(1)
+    at = torch.searchsorted(odds, odds[:, -1:] * _floats(rng.random((n, 1))))
+    centres = grid.view(-1, 2)[at][:, None]
+    smallest = min(max(0.08, 8 / min(detail.shape[1:])), 0.6)
+    radii = np.exp(rng.uniform(np.log(smallest), np.log(0.7), (n, 1, 1, 2)))
+    offsets = (grid - centres) @ _rotations(rng.uniform(0, np.pi, n)) / _floats(radii)
+    return (3.5 - 3 * torch.hypot(*offsets.unbind(-1))).clamp(0, 1)[:, None]
 
 
-def _region(image: Tensor, rng: np.random.Generator) -> Tensor:
-    """A soft ellipse, from a small defect to half the image, likelier where there is detail."""
-    grid = _grid(image)
-    detail = (image - image.mean((1, 2), keepdim=True)).abs().mean(0).flatten().double().numpy()
-    detail += 0.2 * detail.mean() + 1e-12
-    centre = grid.flatten(0, 1)[rng.choice(len(detail), p=detail / detail.sum())]
-    smallest = min(max(0.08, 8 / min(image.shape[1:])), 0.6)
-    radii = np.exp(rng.uniform(np.log(smallest), np.log(0.7), 2))
-    axes = _rotation(rng.uniform(0, np.pi)) / image.new_tensor(radii)
-    return (3 - 3 * ((grid - centre) @ axes).norm(dim=-1)).add(0.5).clamp(0, 1)
+def _rotations(angles: np.ndarray) -> Tensor:
+    cos, sin = np.cos(angles), np.sin(angles)
+    return _floats(np.stack([cos, -sin, sin, cos], axis=1).reshape(-1, 1, 2, 2))
 
 
-def _rotation(angle: float) -> Tensor:
-    cos, sin = np.cos(angle), np.sin(angle)
-    return torch.tensor([[cos, -sin], [sin, cos]], dtype=torch.float32)
+def _floats(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32))
 
 
-def _sample(image: Tensor, grid: Tensor) -> Tensor:
-    return F.grid_sample(image[None], grid[None], padding_mode="reflection", align_corners=False)[0]
-
-
-def _paste(image: Tensor, other: Tensor, rng: np.random.Generator) -> Tensor:
-    shift = image.new_tensor(rng.uniform(-0.5, 0.5, 2))
-    return _sample(other, _grid(image) @ _rotation(rng.uniform(0.5, 2 * np.pi - 0.5)) + shift)
-
-
-def _warp(image: Tensor, other: Tensor, rng: np.random.Generator) -> Tensor:
-    flow = image.new_tensor(rng.normal(0, 0.25, (1, 2, 6, 6)))
-    flow = F.interpolate(flow, image.shape[1:], mode="bicubic")
-    return _sample(image, _grid(image) + flow[0].movedim(0, -1))
-
-
-def _recolour(image: Tensor, other: Tensor, rng: np.random.Generator) -> Tensor:
-    shift = rng.choice([-1, 1]) * rng.uniform(0.5, 1.5) + rng.normal(0, 0.3, (len(image), 1, 1))
-    return image + image.new_tensor(shift) * image.std((1, 2), correction=0).mean()
+def _each(values: Tensor) -> Tensor:
+    """One value for each image, shaped to broadcast over it."""
+    return values.view(-1, 1, 1, 1)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from skad._labels import Coding, read_labels
 from skad.detectors._fitting import Fit
-from skad.detectors._model import Model
+from skad.detectors._model import Model, in_chunks
 from skad.detectors._parameters import check_parameters
 from skad.detectors._plan import Design, make_schedule
 from skad.detectors._storage import dump_state, load_state
@@ -61,6 +61,8 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
     """
 
     __metadata_request__fit = {"groups": True}  # noqa: RUF012 (scikit-learn's own convention)
+    # `Pipeline.score` routes this even when it is None, and fails if no step knows of it.
+    __metadata_request__score = {"sample_weight": None}  # noqa: RUF012
 
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Train on the normal rows of `X`, and set the threshold.
@@ -129,7 +131,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
             raise ValueError(f"calibrate needs at least 2 normal samples, not {is_normal.sum()}.")
         if best_f1 and is_normal.all():
             raise ValueError("best_f1 needs a y with at least one anomaly.")
-        errors, peaks = self._apply(model.measure, source).astype(float).T
+        errors, peaks = self._apply(model.scorer.measure, source).astype(float).T
         self._set_thresholds(Reference(errors[is_normal], peaks[is_normal], unseen=True))
         if best_f1:
             self.threshold_ = self._threshold.best_f1(errors, ~is_normal)
@@ -245,7 +247,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
                 errors = model.scorer.explain(batch.to(model.device))[1]
                 return errors if shape is None else resize(errors[:, None], shape)[:, 0]
 
-            return model.apply(heat, samples_in(source, model.form), rows)
+            return in_chunks(heat, samples_in(source, model.form), model.device, rows)
 
         if size != "input" or not isinstance(source, Pictures):
             return maps(None, None if model.form.is_table else self._map_size(source, size))
@@ -276,6 +278,8 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
         if not reset and self._model.form.is_table and not is_table(source):
             raise ValueError("The detector was fitted on a table, but X holds images.")
         if is_table(source):
+            if not reset and self._is_plainly_valid(source):
+                return source
             # Images may be flat in one call and folded in the next, so their format checks them.
             if reset or self._model.form.is_table or hasattr(self, "feature_names_in_"):
                 return validate_data(self, source, reset=reset)
@@ -285,6 +289,12 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
             self.n_features_in_ = getattr(source, "shape", (0, 0))[1]
         return source
 
+    def _is_plainly_valid(self, X: Any) -> bool:
+        """scikit-learn's checks take longer than scoring a row."""
+        if type(X) is not np.ndarray or X.dtype.kind != "f" or hasattr(self, "feature_names_in_"):
+            return False
+        return X.shape[1:] == self._model.form.shape and len(X) == 1 and bool(np.isfinite(X).all())
+
     def _apply(
         self, function: Callable[[Tensor], Tensor], source: Any, on_unreadable: Any = None
     ) -> np.ndarray:
@@ -292,7 +302,9 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
         model = self._model
         samples = samples_in(source, model.form, on_unreadable)
         progress = "Scoring" if self.verbose and len(samples) > 256 else None
-        return model.apply(lambda batch: function(model.features(batch)), samples, None, progress)
+        return in_chunks(
+            lambda x: function(model.features(x)), samples, model.device, None, progress
+        )
 
     def _fitted(self) -> Model:
         if not self.__sklearn_is_fitted__():

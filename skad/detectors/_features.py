@@ -29,7 +29,7 @@ class Extractor:
         missing = [
             at for at, key in enumerate(keys) if not self._store.check_call_in_cache(key, None)
         ]
-        fresh = self._run(images[missing], device).numpy(force=True) if missing else []
+        fresh: Any = self._run(images[missing], device).numpy(force=True) if missing else []
         new = dict(zip(missing, fresh, strict=True))
         rows = [torch.tensor(self._store(key, new.get(at))) for at, key in enumerate(keys)]
         return torch.stack([row.movedim(0, -1) for row in rows]).movedim(-1, 1).to(device)

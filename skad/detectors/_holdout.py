@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 from torch import Tensor
 
-from skad.detectors._threshold import samples_needed
+from skad.detectors._threshold import require_samples, samples_needed
 
 _MOST = 5000
 _USABLE = 5
@@ -31,13 +31,18 @@ def holdout_size(n: int, fraction: float | str, false_alarm_rate: float | None) 
                 f"false_alarm_rate={false_alarm_rate} needs at least {needed} held-out normal "
                 f"samples, and so {math.ceil(needed / share)} in all, but there are {n}."
             )
+    return size
+
+
+def check_holdout(held_out: np.ndarray, false_alarm_rate: float | None) -> None:
+    """Whole groups may have given fewer rows than were asked for."""
+    size = int(held_out.sum())
+    if false_alarm_rate:
+        require_samples(size, false_alarm_rate)
     if size < _USABLE:
         source = f"only {size} held-out samples" if size else "training errors, which run low"
-        message = (
-            f"With {n} normal samples, the threshold comes from {source}. Expect false alarms."
-        )
-        warnings.warn(message, UserWarning, stacklevel=5)
-    return size
+        message = f"With {len(held_out)} normal samples, the threshold comes from {source}."
+        warnings.warn(f"{message} Expect false alarms.", UserWarning, stacklevel=5)
 
 
 def choose_holdout(

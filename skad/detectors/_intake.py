@@ -49,14 +49,15 @@ class Intake(ExitStack):
         self.samples: Samples = Subset(samples_in(source, self.form), rows)
         spool = self._spool() if self.samples.is_costly else None
         prints, ranges, digest = [], [], hashlib.sha256()
-        for batch in self._chunks(None if spool is None else "Reading"):
-            if not self.form.is_table:
-                ranges.append(ValueRange.of(batch))
-            prints.append(fingerprints(batch))
-            if self.params.checkpoint_dir is not None:
-                digest.update(batch.movedim(1, -1).double().contiguous().numpy().data)
-            if spool is not None:
-                spool.append(batch)
+        with self.team.failing_together():
+            for batch in self._chunks(None if spool is None else "Reading"):
+                if not self.form.is_table:
+                    ranges.append(ValueRange.of(batch))
+                prints.append(fingerprints(batch))
+                if self.params.checkpoint_dir is not None:
+                    digest.update(batch.movedim(1, -1).double().contiguous().numpy().data)
+                if spool is not None:
+                    spool.append(batch)
         if ranges and not known:
             shares = self.team.gather(functools.reduce(operator.or_, ranges))
             self.form = self.form.with_values(functools.reduce(operator.or_, shares))
@@ -72,7 +73,9 @@ class Intake(ExitStack):
 
     def _learn_format(self, source: Any, rows: Rows) -> InputFormat:
         if isinstance(source, Pictures):
-            shares = self.team.gather(source.survey(rows, self.params.image_shape))
+            with self.team.failing_together():
+                headers = source.survey(rows, self.params.image_shape)
+            shares = self.team.gather(headers)
             form = InputFormat.of_headers([header for share in shares for header in share])
         else:
             form = InputFormat.of_array(source, self.params.image_shape)

@@ -30,26 +30,22 @@ class Model:
     def features(self, batch: Tensor) -> Tensor:
         return self.extractor(batch, self.device) if self.extractor else batch.to(self.device)
 
-    def measure(self, features: Tensor) -> Tensor:
-        """Each sample's error, beside the peak of its heat map."""
-        verdict = self.scorer(features)
-        return torch.stack([verdict.score, self.scorer.peak(verdict)], dim=1)
 
-    def apply(
-        self,
-        function: Callable[[Tensor], Tensor],
-        samples: Samples,
-        rows: Rows | None = None,
-        progress: str | None = None,
-    ) -> np.ndarray:
-        """`function` of each chunk of `samples`, joined."""
-        rows = np.arange(len(samples)) if rows is None else rows
-        joined, at = np.empty(0), 0
-        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
-            for batch in read_chunks(samples, rows, progress):
-                result = function(batch).numpy(force=True)
-                if at == 0:
-                    joined = np.empty((len(rows), *result.shape[1:]), result.dtype)
-                joined[at : at + len(result)] = result
-                at += len(result)
-        return joined
+def in_chunks(
+    function: Callable[[Tensor], Tensor],
+    samples: Samples,
+    device: torch.device,
+    rows: Rows | None = None,
+    progress: str | None = None,
+) -> np.ndarray:
+    """`function` of each chunk of `samples`, joined."""
+    rows = np.arange(len(samples)) if rows is None else rows
+    joined, at = np.empty(0), 0
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+        for batch in read_chunks(samples, rows, progress):
+            result = function(batch).numpy(force=True)
+            if at == 0:
+                joined = np.empty((len(rows), *result.shape[1:]), result.dtype)
+            joined[at : at + len(result)] = result
+            at += len(result)
+    return joined

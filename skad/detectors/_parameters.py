@@ -116,11 +116,11 @@ def _number(low: float, high: float = math.inf, *, zero: bool = False) -> Check:
     words = f"a number {'from' if zero else 'above'} {low}" + f" to below {high}" * (
         high < math.inf
     )
-    return words, lambda v: isinstance(v, Real) and (low < v < high or (zero and v == low))
+    return words, lambda v: isinstance(v, Real) and (low < float(v) < high or (zero and v == low))
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and value > 0
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
 def _counts(*lengths: int) -> Check:
@@ -163,11 +163,11 @@ _CHECKS: dict[str, list[Check]] = {
     "tail": [_choice("upper", "both")],
     "false_alarm_rate": [_number(0, 1), _NONE],
     "contamination": [
-        ("a number above 0, up to 0.5", lambda v: isinstance(v, Real) and 0 < v <= 0.5),
+        ("a number above 0, up to 0.5", lambda v: isinstance(v, Real) and 0 < float(v) <= 0.5),
         _NONE,
     ],
     "validation_fraction": [_number(0, 1, zero=True), _AUTO],
-    "normal_label": [("one label", np.isscalar)],
+    "normal_label": [("one label", lambda v: np.ndim(v) == 0 and v is not None)],
     "max_epochs": [_COUNT, _AUTO],
     "batch_size": [_COUNT, _AUTO],
     "lr": [_number(0), _AUTO],

@@ -26,7 +26,7 @@ class Defaults:
 
 _TABLE = Defaults((256,), 32, noise=0.7, batch_size=256, lr=7e-3, steps=240, most_epochs=120)
 _PIXELS = Defaults((32, 64, 128, 128), 24, noise=1.0, batch_size=64, lr=3e-3, steps=600)
-_POOLED_FEATURES = Defaults((256,), 32, noise=2.0, batch_size=128, lr=2e-3, steps=600)
+_POOLED_FEATURES = Defaults((256,), 48, noise=2.5, batch_size=128, lr=2e-3, steps=1000)
 _LOCAL_FEATURES = Defaults((256,), 32, noise=0.0, batch_size=1, lr=3e-3, steps=800)
 _THESIS = Defaults((128, 512, 2048), 300, noise=0.0, batch_size=64, lr=2e-4, steps=0)
 _THESIS_EPOCHS = 70
@@ -96,18 +96,18 @@ def image_size(params: Parameters, native: tuple[int, ...]) -> tuple[int, int]:
 def _plain_plan(params: Parameters, shape: tuple[int, ...]) -> Plan:
     """The plan of a plain autoencoder for features of `shape`."""
     plain = params.error == "plain" or params.preset is not None
-    rule, objective = ErrorRule(pooling=params.pooling), Objective(trim=_trim(params))
+    rule, objective = ErrorRule(pooling=params.pooling), Objective()
     scaling: Scaling
     kind: Any
     if len(shape) == 1:
         kind, scaling = "dense", "standard"
         defaults = _TABLE if params.backbone is None else _POOLED_FEATURES
-        rule = replace(rule, twice=not plain)
+        rule = replace(rule, twice=not plain and params.backbone is None)
     elif params.backbone is not None:
         kind, scaling, defaults = "local", "whitened", _LOCAL_FEATURES
-        # A batch holds as many positions as `batch_size` images. Few of a bad image's are bad.
+        # A batch holds as many positions as `batch_size` images.
         defaults = replace(defaults, batch_size=max(1, round(2048 / math.prod(shape[1:]))))
-        objective = Objective(focus=2.0, trim=objective.trim / 50)
+        objective = Objective(focus=2.0)
         rule = rule if plain else replace(rule, relative_to="energy")
     else:
         kind, scaling, defaults = (
@@ -153,8 +153,3 @@ def _pixel_defaults(shape: tuple[int, ...]) -> Defaults:
     widths = (*_PIXELS.channels, *_PIXELS.channels[-1:] * depth)
     latent_dim = _PIXELS.latent_dim * (2 if math.prod(shape[1:]) > 64 * 64 else 1)
     return replace(_PIXELS, channels=widths[:depth] if depth > 1 else (64,), latent_dim=latent_dim)
-
-
-def _trim(params: Parameters) -> float:
-    # More than their share: anomalies fall unevenly into batches, and some hide among hard normals.
-    return min(2 * (params.contamination or 0.0), 0.5)

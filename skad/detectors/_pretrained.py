@@ -67,8 +67,9 @@ def _spec(config: Any, pooling: str, form: InputFormat) -> BackboneSpec:
 def _layers(strides: list[int], pooling: str) -> tuple[int, ...]:
     depth = len(strides)
     if len(set(strides)) == 1:  # a transformer's blocks
-        shares = (1 / 6, 1 / 3, 2 / 3, 1) if pooling == "mean" else (1 / 3, 2 / 3)
-        return tuple(sorted({max(round(depth * share) - 1, 0) for share in shares}))
+        # Early ones see colour and texture, late ones what the subject is.
+        twelfths = (1, 2, 3, 8, 11, 12) if pooling == "mean" else (4, 8)
+        return tuple(sorted({max(round(depth * n / 12) - 1, 0) for n in twelfths}))
     if pooling == "mean":
         return tuple(range(depth))[-4:]
     # Coarser layers are too blurred for small defects.

@@ -1,5 +1,7 @@
 """The saved form of a fitted detector: NumPy arrays and plain Python values, with a version."""
 
+import copy
+import functools
 from dataclasses import asdict
 from typing import Any
 
@@ -24,9 +26,12 @@ _RECORDS = {"coding_": Coding, "_reference": Reference, "_threshold": Threshold}
 
 def dump_state(attributes: dict[str, Any]) -> dict[str, Any]:
     state = {"format_version": FORMAT_VERSION, **attributes}
+    on_cpu = functools.cache(_on_cpu)  # one copy, if the parameter is still the fitted module
+    if isinstance(state.get("backbone"), torch.nn.Module):
+        state["backbone"] = on_cpu(state["backbone"])
     if "_model" in state:
         state.pop("_net", None)
-        state["_model"] = _dump_model(state["_model"])
+        state["_model"] = _dump_model(state["_model"], on_cpu(state["_model"].user_backbone))
         state["history_"] = [dict(row) for row in state["history_"]]
         state.update({name: asdict(state[name]) for name in _RECORDS})
     return state
@@ -49,7 +54,14 @@ def load_state(detector: Design, state: dict[str, Any]) -> dict[str, Any]:
     return attributes
 
 
-def _dump_model(model: Model) -> dict[str, Any]:
+def _on_cpu(module: torch.nn.Module | None) -> torch.nn.Module | None:
+    """A user's module on a card would not open on a machine without one."""
+    if module is None or all(value.is_cpu for value in module.state_dict().values()):
+        return module
+    return copy.deepcopy(module).cpu()
+
+
+def _dump_model(model: Model, module: torch.nn.Module | None) -> dict[str, Any]:
     backbone = model.scorer.backbone
     return {
         "format": asdict(model.form),
@@ -63,7 +75,7 @@ def _dump_model(model: Model) -> dict[str, Any]:
         else {
             "spec": asdict(backbone.spec),
             "weights": _arrays(backbone),
-            "module": model.user_backbone,
+            "module": module,
         },
     }
 

@@ -90,11 +90,15 @@ def samples_needed(false_alarm_rate: float) -> int:
     return math.ceil(1 / false_alarm_rate - 1e-9) - 1
 
 
-def _conformal_limit(oddness: np.ndarray, rate: float) -> float:
-    n_above = math.floor((len(oddness) + 1) * rate + 1e-9)
-    if n_above == 0:
+def require_samples(n: int, false_alarm_rate: float) -> None:
+    if n < (needed := samples_needed(false_alarm_rate)):
         raise ValueError(
-            f"false_alarm_rate={rate} needs at least {samples_needed(rate)} held-out normal "
-            f"samples, but there are {len(oddness)}."
+            f"false_alarm_rate={false_alarm_rate} needs at least {needed} held-out normal "
+            f"samples, but there are {n}."
         )
-    return float(np.sort(oddness)[-min(n_above, len(oddness))])
+
+
+def _conformal_limit(oddness: np.ndarray, rate: float) -> float:
+    require_samples(len(oddness), rate)
+    n_above = math.floor((len(oddness) + 1) * rate + 1e-9)
+    return float(np.sort(oddness)[-min(max(n_above, 1), len(oddness))])

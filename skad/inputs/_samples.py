@@ -97,7 +97,8 @@ class Spool:
 
 def to_tensor(batch: np.ndarray) -> Tensor:
     """Channels move to torch's axis but stay last in memory, where convolutions want them."""
-    dtype = batch.dtype if batch.dtype in _TORCH_READY else np.float32
+    wide_enough = np.float64 if batch.ndim == 2 else np.float32  # a column may hold timestamps
+    dtype = batch.dtype if batch.dtype in _TORCH_READY else wide_enough
     tensor = torch.from_numpy(np.require(batch, dtype, ["C", "W", "E"]))
     return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
 

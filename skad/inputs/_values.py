@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -47,6 +48,8 @@ class ValueRange:
         Flat images may have been scaled column by column, after which an anomaly can have any
         values, except whole numbers throughout.
         """
+        if images.dtype == torch.uint8 and self.nominal == (0, 255):
+            return
         lows, highs = _extremes(images)
         if self.low == self.high:  # blank training images have no scale
             return

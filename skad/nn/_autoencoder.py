@@ -55,7 +55,7 @@ class Autoencoder(nn.Module):
         sample = code
         if log_variance is not None and generator is not None:
             noise = torch.randn(code.shape, generator=generator, dtype=code.dtype, device="cpu")
-            sample = code + noise.to(x.device, non_blocking=True) * (log_variance / 2).exp()
+            sample = code + noise.to(x.device, non_blocking=x.is_cuda) * (log_variance / 2).exp()
         reconstructions = [self.decode(at, sample) for at in range(len(self.decoders))]
         return Output(reconstructions, code, log_variance)
 

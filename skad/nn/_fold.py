@@ -37,7 +37,8 @@ def _fold_chain(chain: nn.Module, halve: bool) -> nn.Sequential:
         elif isinstance(layer, nn.BatchNorm2d):
             layers[-1] = fuse_conv_bn_eval(layers[-1], layer, transpose=layers[-1].transposed)
         elif isinstance(layer, Rectifier):
-            layers += [nn.LeakyReLU(float(layer.slope))] if layer.slope < 1 else []
+            if (slope := float(layer.slope)) < 1:
+                layers.append(nn.LeakyReLU(slope) if slope else nn.ReLU())
         else:
             layers.append(layer)
     if halve:  # the mean of a linear layer's outputs is a linear layer

@@ -1,6 +1,5 @@
 """What training minimises."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -21,7 +20,6 @@ class Objective:
     bounded_code: bool = False
     kl_weight: float = 0.0
     winner_takes_all: bool = False
-    trim: float = 0.0  # share of each batch, the worst, that is left out
     focus: float = 0.0  # weights each position by its relative error to this power
 
 
@@ -43,8 +41,6 @@ class Loss(nn.Module):
             if objective.winner_takes_all:
                 # The losers keep a little of the gradient, or they would never come back.
                 losses = torch.lerp(errors.amin(0), losses, LOSERS_SHARE)
-        if n_trimmed := min(math.ceil(objective.trim * len(losses)), len(losses) - 1):
-            losses = losses.topk(len(losses) - n_trimmed, largest=False).values
         loss = losses.mean()
         if objective.sparsity:
             phase = self.phase if self.training else 1

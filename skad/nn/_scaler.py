@@ -1,5 +1,6 @@
 """From the input's units to the network's, and back."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -82,7 +83,7 @@ class Scaler(nn.Module):
         values = x.movedim(1, -1)  # as they lie in memory
         if self.weight.ndim == 1:
             scaled = values.to(self.mean.dtype, copy=True).sub_(self.mean).mul_(self.weight)
-        elif x.shape[2] * x.shape[3] % self.width:
+        elif math.prod(x.shape[2:]) % self.width:
             scaled = (values.to(self.mean.dtype) - self.mean) @ self.weight
         else:
             rows = values.to(self.mean.dtype).reshape(-1, len(self.matrix))

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from skad.nn._autoencoder import Autoencoder
 from skad.nn._backbone import Backbone, centre_weights, stack
-from skad.nn._fold import can_halve, fold
 from skad.nn._error import ErrorRule, smooth
+from skad.nn._fold import can_halve, fold
 from skad.nn._scaler import Scaler
 
 
@@ -68,13 +68,17 @@ class Scorer(nn.Module):
 
     def reconstruct(self, features: Tensor) -> Tensor:
         reconstructions = self._reconstructions(self.scaler(features))
-        return self.scaler.inverse(_pick(reconstructions, self(features).winner))
+        return self.scaler.inverse(
+            _pick(reconstructions, self(features).winner)
+            if reconstructions[1:]
+            else reconstructions[0]
+        )
 
-    def peak(self, verdict: Verdict) -> Tensor:
-        """The highest value of each sample's heat map."""
-        if self.backbone is not None and self.backbone.spec.pooled:
-            return verdict.score
-        return smooth(verdict.errors).flatten(1).amax(1)
+    def measure(self, features: Tensor) -> Tensor:
+        """Each sample's score, beside the highest value of its heat map."""
+        score, errors, _ = self(features)
+        pooled = self.backbone is not None and self.backbone.spec.pooled
+        return torch.stack([score, score if pooled else smooth(errors).flatten(1).amax(1)], dim=1)
 
     def explain(self, samples: Tensor) -> tuple[Tensor, Tensor]:
         """The scores and heat maps of pixels or rows."""

@@ -36,7 +36,7 @@ class Feed:
         """A batch for each of `parts`, which are row numbers on the CPU."""
         if self._resident is not None:
             for part in parts:
-                rows = part.to(self.device, non_blocking=True)
+                rows = part.to(self.device, non_blocking=self.device.type == "cuda")
                 yield self._resident.index_select(0, rows).movedim(-1, 1)
         elif self.device.type == "cuda":
             yield from map(self._scale, self._prefetched(parts))

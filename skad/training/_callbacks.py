@@ -8,6 +8,7 @@ from tqdm.auto import tqdm
 
 WARM_UP = 0.1
 PHASE_IN = 0.3
+_LONG_ENOUGH = 1000  # steps; a longer fit, which may well stop early, is no slower to get sparse
 
 
 class _EveryStep(Callback):
@@ -28,7 +29,7 @@ class PhaseIn(_EveryStep):
     """Brings in the sparsity penalty and its ReLU by degrees, once the code is of some use."""
 
     def on_batch_begin(self, net: Any, **kwargs: Any) -> None:
-        done = (self.step_ + 1) / self.total_
+        done = (self.step_ + 1) / min(self.total_, _LONG_ENOUGH)
         net.criterion_.phase = min(max(done - WARM_UP, 0) / PHASE_IN, 1)
         net.module_.rectify(net.criterion_.phase)
 
@@ -62,7 +63,7 @@ class Progress(_EveryStep):
         self.bar_.set_postfix(losses, refresh=False)
 
     def on_train_end(self, net: Any, **kwargs: Any) -> None:
-        vars(self).pop("bar_").close()
+        self.bar_.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "bar_"}

@@ -1,7 +1,6 @@
 """Resuming a fit that was killed."""
 
 import io
-import json
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ class Checkpoint(Callback):
         self.path, self.team = path, team
         # The first process reads for all, which need not share a disk.
         data = team.gather(path.read_bytes() if team.rank == 0 and path.exists() else None)[0]
-        self._saved = data and torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        self._saved = data and torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
         self.seed: int = self._saved["seed"] if self._saved else seed
         self.n_epochs: int = self._saved["n_epochs"] if self._saved else 0
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,7 +35,8 @@ class Checkpoint(Callback):
             return
         net.module_.load_state_dict(saved["network"])
         net.optimizer_.load_state_dict(saved["optimizer"])
-        net.history[:] = json.loads(saved["history"])
+        net.history[:] = saved["history"]
+        net.first_loss = saved["first_loss"]
         for name, callback in net.callbacks_:
             state = saved["callbacks"].get(name, {})
             if "scheduler" in state:
@@ -52,7 +52,8 @@ class Checkpoint(Callback):
             "n_epochs": self.n_epochs,
             "network": net.module_.state_dict(),
             "optimizer": net.optimizer_.state_dict(),
-            "history": json.dumps([{**row, "batches": []} for row in net.history], default=float),
+            "history": [{**row, "batches": []} for row in net.history],
+            "first_loss": net.first_loss,
             "callbacks": {name: _state_of(callback) for name, callback in net.callbacks_},
         }
         with atomic_path(self.path) as scratch, scratch.open("wb") as file:

@@ -45,7 +45,7 @@ class AutoencoderNet(NeuralNet):
     def train(self, train: Batches, valid: Batches | None, epochs: int) -> None:
         """Run `epochs` more epochs, between the callbacks' begin and end."""
         self._forward: Callable[..., Any] = self.team.parallel(self.module_).__call__
-        self._first_loss: float | None = None
+        self.first_loss: float | None = None
         try:
             self.partial_fit((train, valid), epochs=epochs)
         except _Abort as abort:
@@ -54,8 +54,8 @@ class AutoencoderNet(NeuralNet):
             self._forward = self.module_.__call__
         self.team.agree_on_buffers(self.module_)
         self.module_.eval().zero_grad()
-        if self._first_loss is not None:
-            _check_loss(self.history[-1]["train_loss"], limit=100 * (self._first_loss + 1))
+        if self.first_loss is not None:
+            _check_loss(self.history[-1]["train_loss"], limit=100 * (self.first_loss + 1))
 
     def fit_loop(self, X: Any, y: Any = None, epochs: int | None = None, **kwargs: Any) -> Any:
         try:
@@ -132,7 +132,7 @@ class AutoencoderNet(NeuralNet):
         loss = sum(share[0] for share in shares) / sum(share[1] for share in shares)
         if prefix == "train":
             _check_loss(loss, limit=math.inf)
-            self._first_loss = self._first_loss or shares[0][2][0]
+            self.first_loss = self.first_loss or shares[0][2][0]
         key, row = f"{prefix}_loss", self.history[-1]
         best = min((past.get(key, math.inf) for past in self.history[:-1]), default=math.inf)
         row.update({key: loss, f"{key}_best": loss < best, f"{prefix}_batch_count": len(sizes)})
@@ -158,14 +158,15 @@ def make_net(
 ) -> AutoencoderNet:
     """An initialised net that goes on from `history`."""
     # Callbacks keep state, the optimiser even, which must not end up in the user's parameters.
-    theirs = [
-        (cb[0], copy.copy(cb[1])) if isinstance(cb, tuple) else copy.copy(cb) for cb in callbacks
-    ]
-    scheduled = any(
-        isinstance(cb[1] if isinstance(cb, tuple) else cb, LRScheduler) for cb in theirs
-    )
+    named = [cb if isinstance(cb, tuple) else (None, cb) for cb in callbacks]
+    copies = [(name, copy.copy(cb)) for name, cb in named]
+    theirs = [(name, cb) if name else cb for name, cb in copies]
+    schedulers = [cb for _, cb in copies if isinstance(cb, LRScheduler)]
+    for scheduler in schedulers:
+        if history and "Plateau" not in str(scheduler.policy):
+            scheduler.last_epoch = scheduler.kwargs.get("last_epoch", -1)  # like the optimiser, new
     ours: list[Any] = [PhaseIn(first_epoch=len(history))] if loss.objective.sparsity else []
-    if schedule.anneal and not scheduled:
+    if schedule.anneal and not schedulers:
         ours.append(OneCycle(first_epoch=len(history)))
     if verbose and team.rank == 0:
         ours.append(Progress(first_epoch=len(history)))
@@ -185,6 +186,4 @@ def make_net(
     net.seed, net.team, net.bfloat16, net.watched = seed, team, schedule.bfloat16, bool(theirs)
     net.initialize()
     net.history.extend(copy.deepcopy(list(history)))
-    for group in net.optimizer_.param_groups:
-        group["initial_lr"] = schedule.lr  # torch's schedulers need it to start after epoch 0
     return net

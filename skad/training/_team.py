@@ -3,6 +3,8 @@
 import atexit
 import multiprocessing
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -29,8 +31,8 @@ class Team:
         if launched and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
 
     @property
@@ -52,6 +54,17 @@ class Team:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Bad input in one process's share raises in all, or the others would wait for ever."""
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            self.gather(str(error))
+            raise
+        for message in filter(None, self.gather("")):
+            raise ValueError(message)
 
     def parallel(self, module: nn.Module) -> nn.Module:
         """`module`, with its gradients averaged over the team."""

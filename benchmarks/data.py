@@ -1,0 +1,82 @@
+"""The protocols: what each data set trains and tests on."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import Bunch
+
+from skad.datasets import load_ham10000, load_mnist, load_mvtec
+
+LESIONS = ("mel", "bcc", "akiec", "bkl", "df", "vasc")
+
+
+class Split(NamedTuple):
+    train: np.ndarray
+    test: np.ndarray
+    y: np.ndarray  # of `test`: +1 normal, -1 anomaly
+
+
+@functools.cache
+def ham10000(data: Path, subset: str) -> Bunch:
+    """With `X` decoded at 128×128, as in the thesis."""
+    bunch = load_ham10000(data / "ham10000", subset=subset)
+    bunch.X = np.stack([Image.open(p).resize((128, 128), Image.BILINEAR) for p in bunch.X])
+    return bunch
+
+
+def lesion_aucs(test: Bunch, errors: np.ndarray) -> dict[str, float]:
+    """Each class against the nevi, their mean, and that mean without the follow-up images."""
+
+    def aucs(kept: np.ndarray) -> dict[str, float]:
+        pairs = {name: kept & np.isin(test.classes, [name, "nv"]) for name in LESIONS}
+        return {name: roc_auc_score(-test.y[at], errors[at]) for name, at in pairs.items()}
+
+    every, fair = aucs(np.ones(len(errors), bool)), aucs(~test.follow_up)
+    return {**every, "all": np.mean([*every.values()]), "no follow-up": np.mean([*fair.values()])}
+
+
+@functools.cache
+def mnist(data: Path, digit: int) -> Split:
+    train, test = (load_mnist(data / "mnist", normal=digit, subset=s) for s in ("train", "test"))
+    return Split(train.X, test.X, test.y)
+
+
+def mvtec(data: Path, category: str) -> Split:
+    train, test = (load_mvtec(data / "mvtec" / category, subset=s) for s in ("train", "test"))
+    return Split(train.X, test.X, test.y)
+
+
+def categories(data: Path) -> list[str]:
+    return sorted(path.parent.name for path in (data / "mvtec").glob("*/train"))
+
+
+def table_names(data: Path) -> list[str]:
+    return sorted(path.stem for path in (data / "adbench").glob("*.npz"))
+
+
+def table(data: Path, name: str, seed: int) -> Split:
+    """Half the normal rows train (5,000 at most); the rest and the anomalies test (20,000)."""
+    with np.load(data / "adbench" / f"{name}.npz") as file:
+        X, y = file["X"].astype(float), 1 - 2 * file["y"].astype(int)
+    rng = np.random.default_rng(seed)
+    normal = rng.permutation(np.flatnonzero(y == 1))
+    train = normal[: min(len(normal) // 2, 5000)]
+    test = rng.permutation(np.setdiff1d(np.arange(len(y)), train))[:20_000]
+    scaler = StandardScaler().fit(X[train])
+    return Split(scaler.transform(X[train]), scaler.transform(X[test]), y[test])
+
+
+def named(data: Path, name: str, seed: int = 0) -> Split:
+    """`name` is "mnist/3", "ham10000", "mvtec/screw" or "adbench/45_wine"."""
+    family, _, member = name.partition("/")
+    if family == "ham10000":
+        train, test = ham10000(data, "train"), ham10000(data, "test")
+        return Split(train.X, test.X, test.y)
+    if family == "mnist":
+        return mnist(data, int(member))
+    return mvtec(data, member) if family == "mvtec" else table(data, member, seed)

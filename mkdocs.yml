@@ -1,0 +1,38 @@
+site_name: skad
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Quick start: index.md
+  - Guide:
+      - choosing.md
+      - inputs.md
+      - labels.md
+      - thresholds.md
+      - tuning.md
+      - backbones.md
+      - seeing.md
+      - training.md
+      - deploying.md
+      - command-line.md
+      - datasets.md
+      - coming-from.md
+  - Reference:
+      - api.md
+      - methods.md
+      - benchmarks.md
+      - papers.md
+      - architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_options: { warn_unknown_params: false }
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_"]

@@ -1,0 +1,34 @@
+"""The script that `test_distributed` starts with torchrun."""
+
+import os
+import sys
+
+import joblib
+import torch
+from skorch.callbacks import EarlyStopping
+
+from skad import ACBAutoencoder, CAEDetector
+from tests.data import parts, rows
+
+
+class Watched(torch.utils.data.Dataset):
+    def __init__(self, images):
+        self.images, self.read = images, set()
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, row):
+        self.read.add(row)
+        return self.images[row]
+
+
+if __name__ == "__main__":
+    folder, images = sys.argv[1], Watched(parts(101))
+    thesis = {"preset": "thesis", "channels": (4, 4), "image_size": 32, "max_epochs": 2}
+    detectors = [
+        ACBAutoencoder(max_epochs=40, device="cpu", checkpoint_dir=folder).fit(images),
+        CAEDetector(device="cpu", **thesis).fit(parts(21)),
+        CAEDetector(device="cpu", contamination=0.1, callbacks=[EarlyStopping()]).fit(rows(301)),
+    ]
+    joblib.dump((detectors, images.read), f"{folder}/{os.environ['RANK']}.joblib")

@@ -1,0 +1,80 @@
+import pickle
+import pickletools
+import subprocess
+import sys
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from skorch.callbacks import LRScheduler
+
+from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector
+from tests.data import QUICK, parts, rows
+from tests.saved.write import KINDS
+
+SAVED = Path(__file__).with_name("saved")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_detectors_saved_in_format_1_open_whole(kind):
+    detector, expected = joblib.load(SAVED / f"v1-{kind}.joblib"), np.load(SAVED / f"v1-{kind}.npz")
+    X = expected["X"]
+    assert_allclose(detector.anomaly_score(X), expected["scores"], rtol=1e-4)
+    assert_allclose(detector.anomaly_map(X), expected["maps"], rtol=1e-3, atol=1e-5)
+    assert_array_equal(detector.predict(X), expected["labels"])
+    assert_allclose(detector.calibrate().threshold_, expected["threshold"])
+    epochs = len(detector.history_)
+    detector.set_params(warm_start=True, max_epochs=1)
+    detector.fit(rows(40, seed=9) if kind == "table" else parts(40, (18, 18), seed=9))
+    assert len(detector.history_) == epochs + 1
+
+
+def test_detector_pipeline_and_search_open_in_a_new_process(table, tmp_path):
+    detector = SparseCAEDetector(**QUICK)
+    search = GridSearchCV(detector, {"sparsity": [0.1, 1]}, cv=2)
+    pipeline = make_pipeline(StandardScaler(), CAEDetector(**QUICK))
+    models = [model.fit(table) for model in (detector, pipeline, search)]
+    detector.set_params(device="cuda:7")  # as if trained on a card that is not there
+    joblib.dump((models, table), tmp_path / "in")
+    script = (
+        "import joblib; models, X = joblib.load('in', mmap_mode='r');"
+        "joblib.dump([m.decision_function(X) for m in models], 'out')"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert_allclose(joblib.load(tmp_path / "out"), [m.decision_function(table) for m in models])
+
+
+def test_the_file_holds_weights_once_and_no_torch_object(images):
+    detector = ACBAutoencoder(**QUICK).fit(images)
+    data = pickle.dumps(detector)
+    words = {arg for _, arg, _ in pickletools.genops(data) if isinstance(arg, str)}
+    assert {w for w in words if w.startswith(("torch", "skorch", "skad"))} == {"skad.detectors"}
+    assert len(data) < 1.05 * sum(p.nbytes for p in detector.net_.module_.parameters())
+    loaded = pickle.loads(data)
+    assert loaded.history_[:, "train_loss"] == loaded.net_.history[:, "train_loss"]
+    assert loaded.history_[:, "train_loss"] == detector.history_[:, "train_loss"]
+
+
+def test_a_users_callback_brings_no_optimiser_along(table):
+    detector = CAEDetector(callbacks=[LRScheduler("StepLR", step_size=1)], **QUICK).fit(table)
+    assert b"exp_avg" not in pickle.dumps(detector)
+
+
+def test_the_fitted_architecture_is_saved_and_not_the_parameters(images):
+    detector = CAEDetector(**QUICK).fit(images)
+    expected = detector.decision_function(images)
+    detector.set_params(latent_dim=3, pooling="peak", image_size=8, tail="both", error="plain")
+    assert_array_equal(pickle.loads(pickle.dumps(detector)).decision_function(images), expected)
+
+
+def test_a_newer_format_is_refused_by_name(table, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("skad.detectors._storage.FORMAT_VERSION", 99)
+        data = pickle.dumps(CAEDetector(**QUICK).fit(table))
+    with pytest.raises(ValueError, match=r"format version 99.*Upgrade skad"):
+        pickle.loads(data)

@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+import sklearn
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import f1_score
+from sklearn.model_selection import GroupKFold, cross_validate
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from skad import CAEDetector
+from skad.detectors._threshold import Rule, Threshold
+from tests.data import QUICK, labelled_rows, rows
+from tests.spies import TrainingRows
+
+
+def test_the_threshold_comes_from_held_out_rows(table):
+    spy = TrainingRows()
+    detector = CAEDetector(callbacks=[spy], **QUICK).fit(table)
+    errors = detector.anomaly_score(table[~spy.covers(detector, table)])
+    assert len(errors) == 20
+    assert_allclose([detector.error_mean_, detector.error_std_], [errors.mean(), errors.std()])
+    assert_allclose(detector.threshold_, errors.mean() + 1.5 * errors.std())
+    assert detector.offset_ == -detector.threshold_
+
+
+def test_both_tails(table):
+    detector = CAEDetector(tail="both", n_sigma=0.5, validation_fraction=0, **QUICK).fit(table)
+    errors = detector.anomaly_score(table)
+    distance = np.abs(errors - errors.mean())
+    assert_allclose(detector.score_samples(table), -distance)
+    assert_allclose(detector.threshold_, errors.mean() + 0.5 * errors.std())
+    assert_array_equal(detector.predict(table) == -1, distance > 0.5 * errors.std())
+    assert detector.predict(table[[errors.argmin()]]) == -1
+
+
+def test_the_threshold_moves_without_training(table):
+    detector = CAEDetector(**QUICK).fit(table)
+    errors = detector.anomaly_score(table)
+    detector.set_params(n_sigma=3).calibrate()
+    assert_allclose(detector.threshold_, detector.error_mean_ + 3 * detector.error_std_)
+    detector.threshold_ = np.median(errors)
+    assert (detector.predict(table) == -1).mean() == 0.5
+    assert (detector.decision_function(table) < 0).mean() == 0.5
+    shifted = detector.anomaly_score(table + 1)
+    assert_allclose(detector.calibrate(table + 1).threshold_, shifted.mean() + 3 * shifted.std())
+    assert_array_equal(detector.anomaly_score(table), errors)
+
+
+def test_ten_samples_give_a_usable_threshold(digits):
+    zeros, X, y = digits
+    with pytest.warns(UserWarning, match="10 normal samples"):
+        detector = CAEDetector(random_state=0).fit(zeros[::12])
+    flagged = detector.predict(X) == -1
+    assert flagged[y == 1].mean() < 0.5
+    assert flagged[y == -1].mean() > 0.9
+
+
+def test_groups_that_leave_too_few_held_out_rows_are_noticed(table):
+    groups = np.arange(len(table)) < 3
+    with pytest.warns(UserWarning, match="only 3 held-out"):
+        CAEDetector(**QUICK).fit(table, groups=groups)
+    with pytest.raises(ValueError, match="at least 19"):
+        CAEDetector(false_alarm_rate=0.05).fit(table, groups=groups)
+
+
+def test_too_few_to_hold_out_uses_training_errors(table):
+    with pytest.warns(UserWarning, match="training errors"):
+        detector = CAEDetector(**QUICK).fit(table[:5])
+    assert_allclose(detector.error_mean_, detector.anomaly_score(table[:5]).mean())
+    with pytest.raises(ValueError, match="held-out"):
+        detector.p_values(table)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.integers(100, 400), st.floats(0.01, 0.5), st.sampled_from(["upper", "both"]))
+def test_conformal_flags_are_the_small_p_values(n, rate, tail):
+    reference, errors = np.split(np.random.default_rng(n).exponential(size=n + 500), [n])
+    threshold = Threshold.fit(reference, Rule(1.5, tail, rate, None))
+    small = threshold.p_values(errors, reference) <= rate + 1e-12
+    assert_array_equal(threshold.flags(errors), small)
+
+
+def test_the_false_alarm_rate_holds_on_unseen_rows():
+    detector = CAEDetector(false_alarm_rate=0.05, **QUICK).fit(rows(400))
+    rates = [
+        (detector.calibrate(rows(99, seed)).predict(rows(500, 1000 + seed)) == -1).mean()
+        for seed in range(1, 101)
+    ]
+    assert np.mean(rates) == pytest.approx(0.05, abs=0.007)
+
+
+def test_too_few_samples_for_the_rate_says_how_many(table):
+    with pytest.raises(ValueError, match=r"at least 99 .* 198 in all"):
+        CAEDetector(false_alarm_rate=0.01).fit(table)
+    detector = CAEDetector(false_alarm_rate=0.01, **QUICK).fit(rows(198))
+    assert detector.p_values(table + 50).tolist() == [0.01] * len(table)
+    before = detector.threshold_
+    with pytest.raises(ValueError, match="at least 99"):
+        detector.calibrate(table[:98])
+    assert detector.threshold_ == before
+
+
+def test_best_f1(table):
+    X, broken = labelled_rows()
+    detector = CAEDetector(**QUICK).fit(table).calibrate(X, broken, best_f1=True)
+    errors = detector.anomaly_score(X)
+    best = max(f1_score(broken, errors >= level) for level in errors)
+    assert f1_score(broken, detector.predict(X) == -1) == pytest.approx(best)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"false_alarm_rate": 0.1, "contamination": 0.1},
+        {"false_alarm_rate": 0.1, "n_sigma": 3},
+        {"contamination": 0.1, "n_sigma": 3},
+        {"false_alarm_rate": 0.1, "validation_fraction": 0},
+    ],
+)
+def test_contradictions_name_both_parameters(params, table):
+    with pytest.raises(ValueError, match=".*".join(params)):
+        CAEDetector(**params).fit(table)
+
+
+def test_groups_stay_on_one_side(table):
+    groups, spy = np.arange(len(table)) % 15, TrainingRows()
+    detector = CAEDetector(callbacks=[spy], **QUICK).fit(table, groups=groups.astype(str))
+    trained = spy.covers(detector, table)
+    assert (~trained).sum() == 24
+    assert not set(groups[trained]) & set(groups[~trained])
+
+
+def test_groups_reach_the_detector_through_routing(table):
+    groups = np.arange(len(table)) // 30
+    model = make_pipeline(StandardScaler(), CAEDetector(**QUICK))
+    with sklearn.config_context(enable_metadata_routing=True):
+        result = cross_validate(
+            model, table, cv=GroupKFold(4), params={"groups": groups}, return_estimator=True
+        )
+    assert np.isfinite(result["test_score"]).all()
+    # One whole group of 30 is held out, so the least p-value is 1 / 31.
+    assert_allclose(result["estimator"][0][-1].p_values(table[:1] + 99), 1 / 31)
