@@ -25,7 +25,7 @@ VARIANTS = {
     "3 decoders, winner takes all": MultiHypothesisAE(training="winner_takes_all"),
 }
 SCORES = {"papers'": {"error": "plain", "noise": 0}, "default": {}}
-SETS = ["ham10000", "mnist/2", "mnist/8"]
+SETS = ["ham10000", "mnist/8"]
 
 
 @resumable

@@ -42,14 +42,14 @@ def against_baseline(data: Path, name: str, device: str) -> list[Row]:
     X = inputs(data, name)
     params = {"max_epochs": EPOCHS[name], "validation_fraction": 0.2, "random_state": 0}
     if name == "thesis":
-        params, X = {**params, "preset": "thesis"}, X[: 160 if device == "cpu" else None]
+        params["preset"] = "thesis"
     ours = {"CAE": CAEDetector(**params).fit(X)}
     if name not in ("table", "thesis"):
         ours["ACB"] = ACBAutoencoder(**params).fit(X)
     models = {(kind, "skad"): detector for kind, detector in ours.items()}
     models |= {(kind, "baseline"): Baseline(detector) for kind, detector in ours.items()}
     jobs = {  # what to call, how often in a turn, and how many turns
-        "fit": (lambda m: m.fit(X), 1, 1 if name == "thesis" else 5),
+        "fit": (lambda m: m.fit(X), 1, 3 if name == "128×128" else 7),
         "score all": (lambda m: m.score_samples(X), 1, 5),
         "score one": (lambda m: m.score_samples(X[:1]), 50, 7),
     }
@@ -103,7 +103,8 @@ def memory(n_images: int, device: str) -> Row:
 
 if __name__ == "__main__":
     data = data_folder(__doc__)
-    rows = [row for name in EPOCHS for row in against_baseline(data, name, DEVICE)]
+    names = [name for name in EPOCHS if name != "thesis" or DEVICE != "cpu"]  # an hour on a CPU
+    rows = [row for name in names for row in against_baseline(data, name, DEVICE)]
     show(f"Against stock skorch, on {DEVICE}", rows, digits=2)
     show("HAM10000 against 70 epochs of the thesis", against_the_thesis(data, DEVICE), digits=1)
     show("Memory of fit", [memory(n, DEVICE) for n in (2000, 20_000)], digits=0)

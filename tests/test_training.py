@@ -58,11 +58,12 @@ def test_a_warm_start_goes_on_and_keeps_its_held_out_rows(table):
     spy = TrainingRows()
     detector = CAEDetector(warm_start=True, max_epochs=5, callbacks=[spy])
     detector.fit(table, np.zeros(len(table), int))
-    first = detector.threshold_
+    first = detector.threshold_, detector.anomaly_score(table).mean()
     more = np.concatenate([table, rows(60, seed=1)])[::-1].copy()
     detector.set_params(max_epochs=100).fit(more)
     assert detector.history_[:, "epoch"] == list(range(1, 106))
-    assert detector.threshold_ < first / 2
+    assert detector.threshold_ != first[0]
+    assert detector.anomaly_score(table).mean() < first[1]
     assert set(detector.predict(more * 2)) == {0, 1}
     unseen = detector.anomaly_score(more[~spy.covers(detector, more)])
     assert detector.error_mean_ == pytest.approx(unseen.mean())

@@ -48,12 +48,15 @@ class Intake(ExitStack):
         self.form = known or self._learn_format(source, rows)
         self.samples: Samples = Subset(samples_in(source, self.form), rows)
         spool = self._spool() if self.samples.is_costly else None
-        prints, ranges, digest = [], [], hashlib.sha256()
+        ranges, digest = [], hashlib.sha256()
+        # Filled in place: small arrays that outlive large ones would fragment the heap.
+        prints, at = np.empty(len(rows), np.uint32), 0
         with self.team.failing_together():
             for batch in self._chunks(None if spool is None else "Reading"):
                 if not self.form.is_table:
                     ranges.append(ValueRange.of(batch))
-                prints.append(fingerprints(batch))
+                prints[at : at + len(batch)] = fingerprints(batch)
+                at += len(batch)
                 if self.params.checkpoint_dir is not None:
                     digest.update(batch.movedim(1, -1).double().contiguous().numpy().data)
                 if spool is not None:
@@ -62,7 +65,7 @@ class Intake(ExitStack):
             shares = self.team.gather(functools.reduce(operator.or_, ranges))
             self.form = self.form.with_values(functools.reduce(operator.or_, shares))
         self.samples = self.samples if spool is None else spool
-        self.prints = self.team.interleave(np.concatenate(prints))
+        self.prints = self.team.interleave(prints)
         self.digest = self.team.gather(digest.hexdigest())
 
     def extract(self, extractor: Extractor, device: torch.device) -> None:

@@ -106,8 +106,11 @@ def to_tensor(batch: np.ndarray) -> Tensor:
 def read_chunks(samples: Samples, rows: Rows, progress: str | None = None) -> Iterator[Tensor]:
     """Read `rows` in pieces that suit the processor's caches, with a bar if `progress` names it."""
     step = max(1, min(_CHUNK_VALUES // math.prod(samples.shape), _CHUNK_ROWS))
+    # Decoding threads and torch's take a while to hand the cores over, so they do it seldom.
+    at_once = 6 * step if samples.is_costly else step
     with tqdm(desc=progress, total=len(rows), unit="sample") if progress else nullcontext() as bar:
-        for start in range(0, len(rows), step):
-            yield (batch := samples.read(rows[start : start + step]))
+        for start in range(0, len(rows), at_once):
+            batch = samples.read(rows[start : start + at_once])
+            yield from batch.split(step) if len(batch) > step else [batch]
             if bar is not None:
                 bar.update(len(batch))

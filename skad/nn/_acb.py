@@ -73,16 +73,27 @@ class _CrossSum(torch.autograd.Function):
     def forward(  # type: ignore[no-untyped-def]
         ctx, square: Tensor, horizontal: Tensor, vertical: Tensor, rows: slice, columns: slice
     ) -> Tensor:
-        ctx.cross = rows, columns
+        ctx.cross = top, left, height, width = (
+            rows.start,
+            columns.start,
+            horizontal.shape[2],
+            vertical.shape[3],
+        )
         kernel = square.clone()
-        kernel[:, :, rows].add_(horizontal)
-        kernel[..., columns].add_(vertical)
+        kernel.narrow(2, top, height).add_(horizontal)
+        kernel.narrow(3, left, width).add_(vertical)
         return kernel
 
     @staticmethod
     def backward(ctx, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[no-untyped-def]
-        rows, columns = ctx.cross
-        return grad, grad[:, :, rows].clone(), grad[..., columns].clone(), None, None
+        top, left, height, width = ctx.cross
+        return (
+            grad,
+            grad.narrow(2, top, height).clone(),
+            grad.narrow(3, left, width).clone(),
+            None,
+            None,
+        )
 
 
 def to_acb(model: nn.Module) -> nn.Module:

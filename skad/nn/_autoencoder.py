@@ -92,6 +92,8 @@ class Rectifier(nn.Module):
         self.slope = nn.Buffer(torch.ones((), dtype=torch.float32, device="cpu"))
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and self.slope.item() == 1:  # on a card, asking would cost more than it saves
+            return x
         return F.prelu(x, self.slope.to(x.dtype))
 
 

@@ -89,22 +89,23 @@ class AutoencoderNet(NeuralNet):
         self._generator = Generator().manual_seed(int(entropy.generate_state(1)[0]))
         self.module_.train(training)
         self.criterion_.train(training)
-        losses, sizes = [], []
-        for batch in iterator.epoch(self._generator if training else None):
+        losses, sizes = torch.empty(iterator.count, dtype=torch.float32, device=self.device), []
+        for at, batch in enumerate(iterator.epoch(self._generator if training else None)):
             self.notify("on_batch_begin", batch=batch, training=training)
             step = step_fn(batch)
-            losses.append(step["loss"].detach())
+            losses[at] = step["loss"].detach()
             sizes.append(len(batch[0]))
             if self.watched:  # reading a loss waits for the device, so only for users' callbacks
-                self.history.record_batch(f"{prefix}_loss", losses[-1].item())
+                self.history.record_batch(f"{prefix}_loss", losses[at].item())
                 self.history.record_batch(f"{prefix}_batch_size", sizes[-1])
             self.notify("on_batch_end", batch=batch, training=training, **step)
-        self._record_epoch(prefix, torch.stack(losses).tolist() if losses else [], sizes)
+        self._record_epoch(prefix, losses.tolist(), sizes)
 
     def train_step(self, batch: tuple[Tensor, Tensor], **fit_params: Any) -> dict[str, Any]:
         if self.watched:
             self.module_.train()  # a callback may have evaluated it
-        self.optimizer_.zero_grad()
+        for parameter in self.optimizer_.param_groups[0]["params"]:
+            parameter.grad = None  # `zero_grad`, without its profiler hooks
         step = self._step(self._forward, batch, self._generator)
         step["loss"].backward()
         if self.watched:

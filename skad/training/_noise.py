@@ -41,5 +41,6 @@ class Noise:
         noise = self._bank[start : start + x.numel()].view(clean.shape)
         if x.ndim == 4:
             return (clean + noise).movedim(-1, 1)
-        levels = torch.linspace(0, 2, len(x) + 2, dtype=x.dtype, device=x.device)[1:-1, None]
-        return torch.addcmul(clean, noise, levels)
+        levels = torch.linspace(0, 1, len(x) + 2, dtype=x.dtype, device=x.device)[1:-1, None]
+        # Mostly faint, or the network would blur the fine structure away.
+        return torch.addcmul(clean, noise, levels.square(), value=2.5)
