@@ -122,3 +122,10 @@ def test_the_label_that_was_trained_on_stays_normal_among_a_majority_of_anomalie
     detector = CAEDetector(**QUICK).fit(table, np.full(len(table), 1))
     X, y = np.concatenate([table[:10], table[:30] + 9]), np.repeat([1, 2], [10, 30])
     assert_allclose([detector.score(X, y), average_precision_scorer(detector, X, y)], 1)
+
+
+def test_a_folder_given_to_a_search_names_the_remedy(tmp_path):
+    with pytest.raises(ValueError, match="list_images"):
+        GridSearchCV(CAEDetector(), {"latent_dim": [2]}, cv=2, error_score="raise").fit(
+            str(tmp_path)
+        )

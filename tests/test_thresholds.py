@@ -142,3 +142,10 @@ def test_groups_reach_the_detector_through_routing(table):
     assert np.isfinite(result["test_score"]).all()
     # One whole group of 30 is held out, so the least p-value is 1 / 31.
     assert_allclose(result["estimator"][0][-1].p_values(table[:1] + 99), 1 / 31)
+
+
+def test_one_odd_sample_that_sets_the_threshold_is_pointed_out(table):
+    detector = CAEDetector(**QUICK).fit(table)
+    table[0] += 100
+    with pytest.warns(UserWarning, match="One of the 120 normal samples"):
+        detector.calibrate(table)

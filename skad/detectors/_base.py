@@ -22,7 +22,7 @@ from skad.detectors._model import Model, in_chunks
 from skad.detectors._parameters import check_parameters
 from skad.detectors._plan import Design, make_schedule
 from skad.detectors._storage import dump_state, load_state
-from skad.detectors._threshold import Reference, Rule, Threshold
+from skad.detectors._threshold import Reference, Rule, Threshold, warn_of_an_outlier
 from skad.inputs import Pictures, UnreadableImageError, is_table, open_input, samples_in
 from skad.nn import resize
 from skad.synthetic import anomaly_batches
@@ -142,6 +142,8 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
             _require_unseen(reference, "false_alarm_rate")
         rule = Rule.of(self)
         threshold = Threshold.fit(reference.errors, rule, reference.all_errors)
+        if not self.contamination and len(reference.errors) > 1:
+            warn_of_an_outlier(reference.errors, self.n_sigma)
         self.mask_threshold_ = Threshold.fit(reference.peaks, replace(rule, tail="upper")).upper
         self._reference: Reference = reference
         self._threshold: Threshold = threshold

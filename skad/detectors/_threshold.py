@@ -1,6 +1,7 @@
 """From errors on normal samples to a threshold."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +84,20 @@ class Threshold:
         best = int((found / (np.bincount(level_of).cumsum() + is_anomaly.sum())).argmax())
         below = -levels[best + 1] if best + 1 < len(levels) else 0.0
         return float(below - levels[best]) / 2 + self.mean * self.two_sided
+
+
+def warn_of_an_outlier(errors: np.ndarray, n_sigma: float) -> None:
+    """One odd sample among few can lift the threshold above most real anomalies."""
+    ordered = np.sort(errors)
+    with_it, without = (e.mean() + n_sigma * e.std() for e in (ordered, ordered[:-1]))
+    if len(errors) >= 10 and with_it > 3 * without > 0:
+        warnings.warn(
+            f"One of the {len(errors)} normal samples that set the threshold has an error of "
+            f"{ordered[-1]:.3g}, and the next only {ordered[-2]:.3g}, so anomalies may be missed. "
+            "Find it with anomaly_score, and remove it if it is not normal.",
+            UserWarning,
+            stacklevel=5,
+        )
 
 
 def samples_needed(false_alarm_rate: float) -> int:

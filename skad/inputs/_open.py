@@ -41,6 +41,11 @@ def open_input(X: Any, *, all_normal: bool = False) -> Any:
         )
     if isinstance(X, torch.Tensor):
         X = unwrap(X)
+    if isinstance(X, list) and X and all(isinstance(item, str) and len(item) == 1 for item in X):
+        raise ValueError(
+            "X is a list of single characters: a search has split a folder's name. "
+            "Give it skad.list_images(folder) instead."
+        )
     if _holds_images(X):
         return Pictures(list(X))
     if getattr(X, "ndim", 2) > 2 or (isinstance(X, list) and np.ndim(X[:1]) > 2):

@@ -64,16 +64,19 @@ class NoveltySplit(BaseCrossValidator):
             yield np.flatnonzero(is_normal & ~validates), np.flatnonzero(validates)
 
     def _normal_rows(self, y: Any, n: int) -> np.ndarray:
-        is_normal, coding = read_labels(y, n, self.normal_label, training=True)
+        try:
+            is_normal, coding = read_labels(y, n, self.normal_label, training=True)
+        except ValueError as error:
+            raise ValueError(f"{error} NoveltySplit has a normal_label of its own.") from None
         if y is None:
             return np.ones(n, bool)
         if is_normal is None:
             raise ValueError("y has many classes: give NoveltySplit a normal_label.")
         if coding.sign != read_labels([coding.normal], 1, coding.normal)[1].sign:
             warnings.warn(
-                f"A detector that sees only {coding.normal!r} answers in +1/-1, which "
-                "scikit-learn's own scorers would read backwards for these labels. Use the default "
-                "scoring or skad's scorers, or recode y as +1/-1.",
+                f"A detector that sees only {coding.normal!r} answers in +1/-1. If you score with "
+                "scikit-learn's 'roc_auc' or the like, it reads these labels backwards: recode y "
+                "as +1/-1. The default scoring and skad's scorers are right.",
                 UserWarning,
                 stacklevel=3,
             )
