@@ -11,12 +11,15 @@ from benchmarks.common import SEEDS, Row, data_folder, each, resumable, show
 from benchmarks.data import Split, mnist
 from skad import ACBAutoencoder, MultiHypothesisAE
 
-METHODS = {
-    **{name: make for name, make in tables.METHODS.items() if name != "PyOD 5-NN"},
+OURS = {
+    "SparseCAEDetector": tables.METHODS["SparseCAEDetector"],
     "ACBAutoencoder": lambda seed: ACBAutoencoder(random_state=seed),
+    "MultiHypothesisAE": tables.METHODS["MultiHypothesisAE"],
+}
+PEERS = {
+    "PyOD AutoEncoder": tables.METHODS["PyOD AutoEncoder"],
     "PyOD 1-NN": lambda seed: KNN(n_neighbors=1),
 }
-del METHODS["IsolationForest"]
 DECODERS = {
     "one decoder": {"n_hypotheses": 1},
     "three, independent": {"training": "independent"},
@@ -29,9 +32,9 @@ def ten_digits(data: Path, method: str, seed: int) -> Row:
     aucs = []
     for digit in range(10):
         split = mnist(data, digit)
-        if method.startswith("PyOD"):
+        if method in PEERS:
             split = Split(split.train / np.float32(255), split.test / np.float32(255), split.y)
-        aucs.append(roc_auc_score(split.y, tables.normality(METHODS[method](seed), split)))
+        aucs.append(roc_auc_score(split.y, tables.normality((OURS | PEERS)[method](seed), split)))
     return {"method": method, "digit 1": aucs[1], "worst digit": min(aucs), "mean": np.mean(aucs)}
 
 
@@ -46,6 +49,7 @@ def as_in_the_paper(data: Path, decoders: str, seed: int) -> Row:
 
 if __name__ == "__main__":
     data = data_folder(__doc__)
-    show("Ten digits", each(ten_digits, [data], METHODS, SEEDS), by=["method"], digits=4)
+    runs = each(ten_digits, [data], OURS, SEEDS) + each(ten_digits, [data], PEERS, SEEDS[:1])
+    show("Ten digits", runs, by=["method"], digits=4)
     runs = each(as_in_the_paper, [data], DECODERS, range(30))
     show("Digit 1, plain error, 30 runs", runs, by=["decoders"], digits=5)

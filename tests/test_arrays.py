@@ -179,8 +179,8 @@ def test_standardised_digits_are_not_taken_for_0_to_255():
 SCALES = {
     "0-1": COLOUR / 255,
     "0-255": COLOUR,
-    "12-bit": COLOUR * np.uint16(16),
-    "16-bit": COLOUR * np.uint16(257),
+    "12-bit": COLOUR.astype(np.uint16) * 16,
+    "16-bit": COLOUR.astype(np.uint16) * 257,
     "signed": COLOUR / 64 - 1,
 }
 

@@ -149,3 +149,8 @@ def test_one_odd_sample_that_sets_the_threshold_is_pointed_out(table):
     table[0] += 100
     with pytest.warns(UserWarning, match="One of the 120 normal samples"):
         detector.calibrate(table)
+
+
+def test_the_held_out_count_makes_the_rate_exact(table):
+    detector = CAEDetector(false_alarm_rate=0.01, **QUICK).fit(rows(1800))
+    assert detector.p_values(table[:1] + 50) == 1 / 200

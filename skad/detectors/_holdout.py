@@ -25,7 +25,10 @@ def holdout_size(n: int, fraction: float | str, false_alarm_rate: float | None) 
     if false_alarm_rate is not None:
         needed = samples_needed(false_alarm_rate)
         share = 0.5 if isinstance(fraction, str) else fraction
-        size = max(size, min(needed, n // 2)) if isinstance(fraction, str) else size
+        if isinstance(fraction, str):
+            # Only multiples of 1 / (size + 1) can be met, so the size is chosen to make it one.
+            n_above = max(round((size + 1) * false_alarm_rate), 1)
+            size = min(samples_needed(false_alarm_rate / n_above), max(n // 2, size))
         if size < needed:
             raise ValueError(
                 f"false_alarm_rate={false_alarm_rate} needs at least {needed} held-out normal "
