@@ -9,19 +9,15 @@ import joblib
 
 from skad._atomic import atomic_path
 from skad.detectors import AutoencoderDetector
-from skad.inputs import list_images
+from skad.inputs import list_images, require_one_folder
 
 
 def normal_images(folder: str, all_normal: bool) -> list[str]:
     """A tree of folders usually means classes or masks, so the user has to vouch for one."""
     paths = list_images(folder)
-    folders = sorted({os.path.dirname(path) for path in paths})
-    if len(folders) > 1 and not all_normal:
-        names = ", ".join(repr(os.path.relpath(name, folder)) for name in folders[:6])
-        raise ValueError(
-            f"{folder!r} has images in {len(folders)} folders ({names}), so it may hold anomalies "
-            "or masks. Name the folder of normal images, or add --all-normal if all are normal."
-        )
+    if not all_normal:
+        remedy = "Name the folder of normal images, or add --all-normal if all are normal."
+        require_one_folder(folder, paths, remedy)
     return paths
 
 

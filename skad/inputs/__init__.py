@@ -5,7 +5,7 @@
 """
 
 from skad.inputs._decode import UnreadableImageError
-from skad.inputs._folders import list_images
+from skad.inputs._folders import list_images, require_one_folder
 from skad.inputs._format import InputFormat
 from skad.inputs._open import is_table, open_input
 from skad.inputs._pictures import Pictures
@@ -26,5 +26,6 @@ __all__ = [
     "list_images",
     "open_input",
     "read_chunks",
+    "require_one_folder",
     "samples_in",
 ]

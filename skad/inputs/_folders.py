@@ -74,13 +74,12 @@ def _may_be_image(path: str) -> bool:
     return not start.startswith(_NOT_IMAGE_STARTS) and bool(_NOT_TEXT.search(start))
 
 
-def require_one_folder(root: StrPath, paths: list[str]) -> None:
+def require_one_folder(root: StrPath, paths: list[str], remedy: str) -> None:
     """Refuse to take a tree of folders, which usually means classes or masks, as all normal."""
     folders = sorted({os.path.dirname(path) for path in paths})
     if len(folders) > 1:
         names = ", ".join(repr(os.path.relpath(folder, root)) for folder in folders[:6])
         raise ValueError(
             f"{os.fspath(root)!r} has images in {len(folders)} folders ({names}), so it may hold "
-            "anomalies or masks. Pass the folder of normal images alone, or, if all are normal, "
-            "skad.list_images(folder)."
+            f"anomalies or masks. {remedy}"
         )

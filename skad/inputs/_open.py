@@ -22,7 +22,11 @@ def open_input(X: Any, *, all_normal: bool = False) -> Any:
     if isinstance(X, str | os.PathLike) and os.path.isdir(X):
         paths = list_images(X)
         if all_normal:
-            require_one_folder(X, paths)
+            remedy = (
+                "Pass the folder of normal images alone, or, if all are normal, "
+                "skad.list_images(folder)."
+            )
+            require_one_folder(X, paths, remedy)
         return Pictures(paths)
     if isinstance(X, str | os.PathLike) and not os.path.exists(X):
         raise FileNotFoundError(f"No such file or folder: {os.fspath(X)!r}")
