@@ -1,11 +1,12 @@
 """A detector trains on the normal rows only, and answers in the labels it was given."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from sklearn.utils import assert_all_finite, column_or_1d
+
+from skad._warn import warn
 
 _LEAST_ZEROS = 0.4
 
@@ -95,12 +96,10 @@ def _guess_normal(labels: list[Any], counts: np.ndarray, training: bool) -> Any:
         return 0
     majority = labels[int(counts.argmax())]
     if len(labels) > 2:
-        message = f"y was ignored: it has {len(labels)} classes. Set normal_label to use it."
-        warnings.warn(message, UserWarning, stacklevel=5)
+        warn(f"y was ignored: it has {len(labels)} classes. Set normal_label to use it.")
         return None
     if len(labels) == 2:
-        message = f"Taking the majority of y, {majority}, as normal. Set normal_label to be sure."
-        warnings.warn(message, UserWarning, stacklevel=5)
+        warn(f"Taking the majority of y, {majority}, as normal. Set normal_label to be sure.")
     return majority
 
 

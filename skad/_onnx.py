@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from skad._atomic import atomic_path
 from skad._extras import import_extra
 from skad.detectors import AutoencoderDetector
-from skad.nn import resize
+from skad.inputs import resize
 
 
 def to_onnx(

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from PIL import Image
 
-from skad.plot._evidence import bin_edges
+from skad._evidence import bin_edges
 
 # Evenly spaced stops along matplotlib's "inferno", which `skad.plot` uses.
 _HEAT = np.array(

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
+from skad._evidence import oddness
 from skad.detectors import AutoencoderDetector
-from skad.plot._evidence import oddness
 
 
 @dataclass

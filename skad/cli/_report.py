@@ -10,9 +10,9 @@ from string import Template
 import numpy as np
 
 from skad._atomic import atomic_path
+from skad._evidence import bounds, pictures_and_maps, printable, take, worst_rows
 from skad.cli._drawing import HEAT_GRADIENT, heat_colours, histogram, image_tag
 from skad.cli._findings import Findings
-from skad.plot._evidence import bounds, pictures_and_maps, printable, take, worst_rows
 
 _MOST_IMAGES, _MOST_CLASSES, _MOST_UNREADABLE = 24, 30, 50
 

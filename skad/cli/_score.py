@@ -7,12 +7,12 @@ from argparse import Namespace
 from pathlib import Path
 
 from skad._atomic import atomic_path
+from skad._evidence import printable
 from skad.cli._files import check_output, load_detector, subfolders
 from skad.cli._findings import Findings
 from skad.cli._messages import say
 from skad.cli._report import write_report
 from skad.inputs import UnreadableImageError, list_images
-from skad.plot._evidence import printable
 
 _SOME_UNREADABLE = 3
 _MOST_WARNINGS = 10

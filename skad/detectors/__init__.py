@@ -4,12 +4,12 @@ They are defined here because saved files name their class by its module.
 """
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from skad._warn import warn
 from skad.detectors._base import AutoencoderDetector
 from skad.detectors._parameters import Parameters
 from skad.detectors._plan import Plan
@@ -124,8 +124,8 @@ class MultiHypothesisAE(AutoencoderDetector):
 
     def winning_decoder(self, X: Any) -> np.ndarray:
         """The index of the decoder with the least error, for each sample."""
-        scorer = self._fitted().scorer
-        return self._apply(lambda features: scorer(features).winner, self._open(X))
+        model = self._fitted()
+        return model.apply(lambda x: model.scorer(x).winner, self._open(X), self.verbose)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -194,5 +194,5 @@ def _asymmetric(detector: AutoencoderDetector, plan: Plan) -> Plan:
         if detector.backbone is None
         else "A backbone's features have no kernel to make asymmetric, so the network is dense."
     )
-    warnings.warn(message, UserWarning, stacklevel=7)
+    warn(message)
     return plan

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from skad.detectors._features import Extractor
-from skad.inputs import InputFormat, Rows, Samples, read_chunks
+from skad.inputs import InputFormat, Rows, Samples, UnreadableImageError, read_chunks, samples_in
 from skad.nn import Autoencoder, Scorer
 
 
@@ -27,8 +28,38 @@ class Model:
     def device(self) -> torch.device:
         return self.scorer.scaler.mean.device
 
-    def features(self, batch: Tensor) -> Tensor:
-        return self.extractor(batch, self.device) if self.extractor else batch.to(self.device)
+    def apply(
+        self,
+        function: Callable[[Tensor], Tensor],
+        source: Any,
+        verbose: int = 0,
+        on_unreadable: Callable[[int, UnreadableImageError], None] | None = None,
+    ) -> np.ndarray:
+        """`function` of the features of an opened input."""
+        samples, device = samples_in(source, self.form, on_unreadable), self.device
+        extract = self.extractor or Tensor.to
+        progress = "Scoring" if verbose and len(samples) > 256 else None
+        return in_chunks(lambda x: function(extract(x, device)), samples, device, None, progress)
+
+    def errors(
+        self,
+        source: Any,
+        verbose: int = 0,
+        on_unreadable: Callable[[UnreadableImageError], None] | None = None,
+    ) -> np.ndarray:
+        """The score of each sample; NaN for those that were passed to `on_unreadable`."""
+        unreadable = []
+
+        def report(row: int, error: UnreadableImageError) -> None:
+            if on_unreadable is None:
+                raise error
+            on_unreadable(error)
+            unreadable.append(row)
+
+        errors = self.apply(lambda x: self.scorer(x).score, source, verbose, report)
+        errors = errors.astype(float, copy=False)
+        errors[unreadable] = np.nan
+        return errors
 
 
 def in_chunks(
@@ -42,7 +73,7 @@ def in_chunks(
     rows = np.arange(len(samples)) if rows is None else rows
     joined, at = np.empty(0), 0
     with torch.inference_mode(), torch.autocast(device.type, enabled=False):
-        for batch in read_chunks(samples, rows, progress):
+        for batch in read_chunks(samples, rows, progress, device):
             result = function(batch).numpy(force=True)
             if at == 0:
                 joined = np.empty((len(rows), *result.shape[1:]), result.dtype)

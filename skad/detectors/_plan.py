@@ -27,7 +27,7 @@ class Defaults:
 _TABLE = Defaults((256,), 32, noise=0.7, batch_size=256, lr=7e-3, steps=240, most_epochs=120)
 _PIXELS = Defaults((32, 64, 128, 128), 24, noise=1.0, batch_size=64, lr=3e-3, steps=600)
 _POOLED_FEATURES = Defaults((256,), 48, noise=2.5, batch_size=128, lr=2e-3, steps=1000)
-_LOCAL_FEATURES = Defaults((256,), 32, noise=0.0, batch_size=1, lr=3e-3, steps=800)
+_LOCAL_FEATURES = Defaults((256,), 32, noise=0.0, batch_size=2048, lr=3e-3, steps=800)
 _THESIS = Defaults((128, 512, 2048), 300, noise=0.0, batch_size=64, lr=2e-4, steps=0)
 _THESIS_EPOCHS = 70
 
@@ -74,6 +74,10 @@ def chosen(value: Any, default: Any) -> Any:
     return default if isinstance(value, str) else value
 
 
+def holdout_fraction(params: Parameters) -> float | str:
+    return chosen(params.validation_fraction, 0 if params.preset else "auto")
+
+
 def image_size(params: Parameters, native: tuple[int, ...]) -> tuple[int, int]:
     """The size at which images of about the size `native` are reconstructed."""
     if not isinstance(params.image_size, str):
@@ -105,16 +109,14 @@ def _plain_plan(params: Parameters, shape: tuple[int, ...]) -> Plan:
         rule = replace(rule, twice=not plain and params.backbone is None)
     elif params.backbone is not None:
         kind, scaling, defaults = "local", "whitened", _LOCAL_FEATURES
-        # A batch holds as many positions as `batch_size` images.
-        defaults = replace(defaults, batch_size=max(1, round(2048 / math.prod(shape[1:]))))
+        # The default counts positions, and the parameter images.
+        n_images = max(1, round(defaults.batch_size / math.prod(shape[1:])))
+        defaults = replace(defaults, batch_size=n_images)
         objective = Objective(focus=2.0)
         rule = rule if plain else replace(rule, relative_to="energy")
     else:
-        kind, scaling, defaults = (
-            "pyramid",
-            "bounded" if plain else "whitened",
-            _pixel_defaults(shape),
-        )
+        kind, scaling = "pyramid", "bounded" if plain else "whitened"
+        defaults = _pixel_defaults(shape)
         rule = rule if plain else replace(rule, relative_to="contrast", halve=min(shape[1:]) >= 16)
         defaults = replace(defaults, noise=defaults.noise / 2) if plain else defaults
     defaults = _THESIS if params.preset else defaults

@@ -12,12 +12,12 @@ from skorch.history import History
 from skad._labels import Coding
 from skad.detectors._features import Extractor
 from skad.detectors._model import Model
-from skad.detectors._plan import Design
+from skad.detectors._plan import Design, make_schedule
 from skad.detectors._pretrained import rebuild_backbone
 from skad.detectors._threshold import Reference, Threshold
 from skad.inputs import InputFormat, ValueRange
 from skad.nn import Architecture, BackboneSpec, ErrorRule, Scaler, Scorer
-from skad.training import pick_device
+from skad.training import AutoencoderNet, make_net, pick_device
 
 FORMAT_VERSION = 1
 
@@ -52,6 +52,15 @@ def load_state(detector: Design, state: dict[str, Any]) -> dict[str, Any]:
         attributes["history_"] = History(state["history_"])
         attributes.update({name: record(**state[name]) for name, record in _RECORDS.items()})
     return attributes
+
+
+def rebuild_net(detector: Design, model: Model, history: History) -> AutoencoderNet:
+    """The net of a loaded detector: the weights and the history, with a new optimiser."""
+    plan = detector._plan(model.network.architecture.shape)
+    device = next(model.network.parameters()).device
+    schedule = make_schedule(detector, plan, len(model.trained), device)
+    loss = detector._make_loss(plan.objective)
+    return make_net(model.network, loss, schedule, device=device, history=history)
 
 
 def _on_cpu(module: torch.nn.Module | None) -> torch.nn.Module | None:

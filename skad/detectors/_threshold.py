@@ -1,11 +1,12 @@
 """From errors on normal samples to a threshold."""
 
 import math
-import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+
+from skad._warn import warn
 
 # Scores repeat to about this share. Below it, a spread is rounding and not a σ.
 _LEAST_SPREAD = 1e-4
@@ -35,6 +36,22 @@ class Reference:
     peaks: np.ndarray  # the maxima of their heat maps
     unseen: bool  # False if they were trained on
     all_errors: np.ndarray | None = None  # of all rows given to `fit`, for `contamination`
+
+    def thresholds(self, rule: Rule) -> tuple["Threshold", float]:
+        """The threshold on scores, and the one on heat maps."""
+        if rule.false_alarm_rate:
+            self.require_unseen("false_alarm_rate")
+        if not rule.contamination:
+            _warn_of_an_outlier(self.errors, rule.n_sigma)
+        on_maps = Threshold.fit(self.peaks, replace(rule, tail="upper")).upper
+        return Threshold.fit(self.errors, rule, self.all_errors), on_maps
+
+    def require_unseen(self, user: str) -> None:
+        if not self.unseen:
+            raise ValueError(
+                f"{user} needs held-out samples, but this detector has only training errors. "
+                "Calibrate it on new normal samples, or fit with a validation_fraction above 0."
+            )
 
 
 @dataclass(frozen=True)
@@ -86,17 +103,17 @@ class Threshold:
         return float(below - levels[best]) / 2 + self.mean * self.two_sided
 
 
-def warn_of_an_outlier(errors: np.ndarray, n_sigma: float) -> None:
+def _warn_of_an_outlier(errors: np.ndarray, n_sigma: float) -> None:
     """One odd sample among few can lift the threshold above most real anomalies."""
+    if len(errors) < 10:
+        return
     ordered = np.sort(errors)
     with_it, without = (e.mean() + n_sigma * e.std() for e in (ordered, ordered[:-1]))
-    if len(errors) >= 10 and with_it > 3 * without > 0:
-        warnings.warn(
+    if with_it > 3 * without > 0:
+        warn(
             f"One of the {len(errors)} normal samples that set the threshold has an error of "
             f"{ordered[-1]:.3g}, and the next only {ordered[-2]:.3g}, so anomalies may be missed. "
-            "Find it with anomaly_score, and remove it if it is not normal.",
-            UserWarning,
-            stacklevel=5,
+            "Find it with anomaly_score, and remove it if it is not normal."
         )
 
 

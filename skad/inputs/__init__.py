@@ -10,6 +10,7 @@ from skad.inputs._format import InputFormat
 from skad.inputs._open import is_table, open_input
 from skad.inputs._pictures import Pictures
 from skad.inputs._read import samples_in
+from skad.inputs._resize import resize
 from skad.inputs._samples import Rows, Samples, Spool, Subset, read_chunks
 from skad.inputs._values import ValueRange
 
@@ -27,5 +28,6 @@ __all__ = [
     "open_input",
     "read_chunks",
     "require_one_folder",
+    "resize",
     "samples_in",
 ]

@@ -14,8 +14,8 @@ from torch import Tensor
 from skad.inputs._decode import UnreadableImageError, decode, detach, name_of
 from skad.inputs._format import InputFormat
 from skad.inputs._pictures import Pictures
+from skad.inputs._resize import resize
 from skad.inputs._samples import ArraySamples, Rows, Samples, to_tensor
-from skad.nn import resize
 
 _LUMA = (0.299, 0.587, 0.114)
 

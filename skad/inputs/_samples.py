@@ -103,11 +103,15 @@ def to_tensor(batch: np.ndarray) -> Tensor:
     return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
 
 
-def read_chunks(samples: Samples, rows: Rows, progress: str | None = None) -> Iterator[Tensor]:
-    """Read `rows` in pieces that suit the processor's caches, with a bar if `progress` names it."""
+def read_chunks(
+    samples: Samples, rows: Rows, progress: str | None = None, device: torch.device | None = None
+) -> Iterator[Tensor]:
+    """Read `rows` in pieces that suit `device`, with a bar if `progress` names it."""
     step = max(1, min(_CHUNK_VALUES // math.prod(samples.shape), _CHUNK_ROWS))
     # Decoding threads and torch's take a while to hand the cores over, so they do it seldom.
     at_once = 6 * step if samples.is_costly else step
+    if device is not None and device.type != "cpu":
+        step = at_once = 8 * step  # pieces that fit a processor's caches would leave a card idle
     with tqdm(desc=progress, total=len(rows), unit="sample") if progress else nullcontext() as bar:
         for start in range(0, len(rows), at_once):
             batch = samples.read(rows[start : start + at_once])

@@ -1,6 +1,5 @@
 """Cross-validation that trains on normal rows only."""
 
-import warnings
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
@@ -10,6 +9,7 @@ from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import check_consistent_length, check_random_state
 
 from skad._labels import read_labels
+from skad._warn import warn
 
 
 class NoveltySplit(BaseCrossValidator):
@@ -73,12 +73,10 @@ class NoveltySplit(BaseCrossValidator):
         if is_normal is None:
             raise ValueError("y has many classes: give NoveltySplit a normal_label.")
         if coding.sign != read_labels([coding.normal], 1, coding.normal)[1].sign:
-            warnings.warn(
+            warn(
                 f"A detector that sees only {coding.normal!r} answers in +1/-1. If you score with "
                 "scikit-learn's 'roc_auc' or the like, it reads these labels backwards: recode y "
-                "as +1/-1. The default scoring and skad's scorers are right.",
-                UserWarning,
-                stacklevel=3,
+                "as +1/-1. The default scoring and skad's scorers are right."
             )
         return is_normal
 

@@ -9,7 +9,6 @@ from skad.nn._autoencoder import Architecture, Autoencoder, Output
 from skad.nn._backbone import Backbone, BackboneSpec
 from skad.nn._error import ErrorRule
 from skad.nn._loss import Loss, Objective
-from skad.nn._resize import resize
 from skad.nn._scaler import Moments, Scaler, Scaling
 from skad.nn._scorer import Scorer
 
@@ -28,6 +27,5 @@ __all__ = [
     "Scaling",
     "Scorer",
     "fold_acb",
-    "resize",
     "to_acb",
 ]

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from skad._evidence import fitted_format
 from skad.detectors import AutoencoderDetector
 from skad.plot._canvas import axes_or_new
-from skad.plot._evidence import fitted_format
 
 _CURVES = {"train_loss": "Training", "valid_loss": "Held out"}
 

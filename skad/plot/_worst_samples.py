@@ -9,10 +9,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import check_scalar
 
-from skad.detectors import AutoencoderDetector
-from skad.inputs import Pictures, open_input
-from skad.plot._canvas import pyplot
-from skad.plot._evidence import (
+from skad._evidence import (
     fitted_format,
     pictures_and_maps,
     printable,
@@ -20,6 +17,9 @@ from skad.plot._evidence import (
     take,
     worst_rows,
 )
+from skad.detectors import AutoencoderDetector
+from skad.inputs import Pictures, open_input
+from skad.plot._canvas import pyplot
 
 _PANEL_INCHES = 1.4
 _MOST_COLUMNS = 30

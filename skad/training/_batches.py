@@ -28,7 +28,7 @@ class Feed:
         if dtype.itemsize * len(rows) * math.prod(self.shape) <= max(room, _RESIDENT_CPU_BYTES):
             shape = (len(rows), *self.shape[1:], self.shape[0])
             self._resident, at = torch.empty(shape, dtype=dtype, device=device), 0
-            for chunk in read_chunks(rows, np.arange(len(rows))):
+            for chunk in read_chunks(rows, np.arange(len(rows)), device=device):
                 self._resident[at : at + len(chunk)] = self._scale(chunk).movedim(1, -1)
                 at += len(chunk)
 

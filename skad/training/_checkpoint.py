@@ -18,14 +18,15 @@ class Checkpoint(Callback):
     """Saves all of training's state to `path` after each epoch, and starts from it if it exists.
 
     It must be the last callback, so that it restores what the others have just reset.
+    What the caller puts in `choices` before training is saved too, and is there again on resuming.
     """
 
-    def __init__(self, path: Path, seed: int, team: Team) -> None:
+    def __init__(self, path: Path, team: Team) -> None:
         self.path, self.team = path, team
         # The first process reads for all, which need not share a disk.
         data = team.gather(path.read_bytes() if team.rank == 0 and path.exists() else None)[0]
         self._saved = data and torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
-        self.seed: int = self._saved["seed"] if self._saved else seed
+        self.choices: dict[str, Any] = self._saved["choices"] if self._saved else {}
         self.n_epochs: int = self._saved["n_epochs"] if self._saved else 0
         path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -48,7 +49,7 @@ class Checkpoint(Callback):
         if self.team.rank:
             return
         state = {
-            "seed": self.seed,
+            "choices": self.choices,
             "n_epochs": self.n_epochs,
             "network": net.module_.state_dict(),
             "optimizer": net.optimizer_.state_dict(),

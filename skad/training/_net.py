@@ -13,6 +13,7 @@ from skorch.callbacks import EarlyStopping, EpochTimer, LRScheduler
 from torch import Generator, Tensor, nn
 
 from skad.nn import Loss
+from skad.training._adam import Adam
 from skad.training._batches import Batches
 from skad.training._callbacks import OneCycle, PhaseIn, Progress
 from skad.training._checkpoint import Checkpoint
@@ -104,8 +105,7 @@ class AutoencoderNet(NeuralNet):
     def train_step(self, batch: tuple[Tensor, Tensor], **fit_params: Any) -> dict[str, Any]:
         if self.watched:
             self.module_.train()  # a callback may have evaluated it
-        for parameter in self.optimizer_.param_groups[0]["params"]:
-            parameter.grad = None  # `zero_grad`, without its profiler hooks
+        self.optimizer_.zero_grad()
         step = self._step(self._forward, batch, self._generator)
         step["loss"].backward()
         if self.watched:
@@ -174,7 +174,7 @@ def make_net(
     net = AutoencoderNet(
         network,
         loss,
-        optimizer=torch.optim.Adam,
+        optimizer=Adam,
         optimizer__fused=True,
         lr=schedule.lr,
         max_epochs=schedule.epochs,

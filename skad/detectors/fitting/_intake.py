@@ -3,17 +3,19 @@
 import functools
 import hashlib
 import operator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from skad.detectors._features import Extractor
-from skad.detectors._holdout import fingerprints
 from skad.detectors._parameters import Parameters
 from skad.detectors._plan import image_size
+from skad.detectors.fitting._fingerprints import fingerprints
 from skad.inputs import (
     InputFormat,
     Pictures,
@@ -70,7 +72,7 @@ class Intake(ExitStack):
 
     def extract(self, extractor: Extractor, device: torch.device) -> None:
         features = self._spool()
-        for batch in self._chunks("Extracting features"):
+        for batch in self._chunks("Extracting features", device):
             features.append(extractor(batch, device))
         self.samples = features
 
@@ -88,9 +90,10 @@ class Intake(ExitStack):
             raise ValueError("A backbone needs images. For flat images, pass image_shape.")
         return form
 
-    def _chunks(self, title: str | None) -> Any:
+    def _chunks(self, title: str | None, device: torch.device | None = None) -> Iterator[Tensor]:
         shown = self.params.verbose and self.team.rank == 0
-        return read_chunks(self.samples, np.arange(len(self.samples)), title if shown else None)
+        rows = np.arange(len(self.samples))
+        return read_chunks(self.samples, rows, title if shown else None, device)
 
     def _spool(self) -> Spool:
         return self.enter_context(closing(Spool()))

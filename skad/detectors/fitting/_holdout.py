@@ -1,19 +1,20 @@
 """Choosing the normal samples that are kept out of training."""
 
 import math
-import warnings
 
 import numpy as np
-from torch import Tensor
 
+from skad._warn import warn
+from skad.detectors._parameters import Parameters
+from skad.detectors._plan import holdout_fraction
 from skad.detectors._threshold import require_samples, samples_needed
 
 _MOST = 5000
 _USABLE = 5
-_FINGERPRINT_VALUES = 4096
 
 
-def holdout_size(n: int, fraction: float | str, false_alarm_rate: float | None) -> int:
+def holdout_size(n: int, params: Parameters) -> int:
+    fraction, false_alarm_rate = holdout_fraction(params), params.false_alarm_rate
     if fraction == 0:
         if false_alarm_rate:
             raise ValueError("false_alarm_rate needs held-out samples: raise validation_fraction.")
@@ -37,21 +38,28 @@ def holdout_size(n: int, fraction: float | str, false_alarm_rate: float | None) 
     return size
 
 
-def check_holdout(held_out: np.ndarray, false_alarm_rate: float | None) -> None:
-    """Whole groups may have given fewer rows than were asked for."""
-    size = int(held_out.sum())
-    if false_alarm_rate:
-        require_samples(size, false_alarm_rate)
-    if size < _USABLE:
-        source = f"only {size} held-out samples" if size else "training errors, which run low"
-        message = f"With {len(held_out)} normal samples, the threshold comes from {source}."
-        warnings.warn(f"{message} Expect false alarms.", UserWarning, stacklevel=5)
-
-
 def choose_holdout(
-    size: int, trained: np.ndarray, groups: np.ndarray | None, rng: np.random.Generator
+    size: int,
+    trained: np.ndarray,
+    groups: np.ndarray | None,
+    params: Parameters,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     """A mask of about `size` rows, in whole groups, none of which has been `trained` on."""
+    held_out = _draw(size, trained, groups, rng)
+    size = int(held_out.sum())  # whole groups may have given fewer rows than were asked for
+    if params.false_alarm_rate:
+        require_samples(size, params.false_alarm_rate)
+    if size < _USABLE and holdout_fraction(params) != 0:
+        source = f"only {size} held-out samples" if size else "training errors, which run low"
+        message = f"With {len(held_out)} normal samples, the threshold comes from {source}."
+        warn(f"{message} Expect false alarms.")
+    return held_out
+
+
+def _draw(
+    size: int, trained: np.ndarray, groups: np.ndarray | None, rng: np.random.Generator
+) -> np.ndarray:
     n = len(trained)
     if size == 0:
         return np.zeros(n, bool)
@@ -69,23 +77,3 @@ def choose_holdout(
     order = order[np.argsort(sizes[order] > n / 2, kind="stable")]
     count = int(np.searchsorted(sizes[order].cumsum(), size)) + 1
     return np.isin(group_of, order[: min(count, len(sizes) - 1)])
-
-
-def fingerprints(batch: Tensor) -> np.ndarray:
-    """32 bits for each sample, by which a warm start knows it again in any order and dtype."""
-    flat = batch.movedim(1, -1).flatten(1)
-    step = (flat.shape[1] // _FINGERPRINT_VALUES) | 1
-    step += 2 * (step % 3 == 0)  # odd and no multiple of 3, so that it meets every channel
-    bits = flat[:, ::step].float().contiguous().numpy().view(np.uint32).astype(np.uint64)
-    mixers = np.arange(1, bits.shape[1] + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    mixers = (mixers ^ mixers >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9) | np.uint64(1)
-    return (bits @ mixers >> np.uint64(32)).astype(np.uint32)
-
-
-def among(prints: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Which `prints` are in the sorted `known`. One known twice covers two copies, not three."""
-    order = np.argsort(prints, kind="stable")
-    ordered = prints[order]
-    copy_number = np.arange(len(prints)) - np.searchsorted(ordered, ordered)
-    n_known = np.searchsorted(known, ordered, "right") - np.searchsorted(known, ordered)
-    return (copy_number < n_known)[np.argsort(order)]
