@@ -30,9 +30,8 @@ def features(data: Path, seed: int) -> list[Row]:
     train, test = ham10000(data, "train"), ham10000(data, "test")
     detector = CAEDetector(backbone="auto", memory=RESULTS / "features", random_state=seed)
     errors = detector.fit(train.X, groups=train.groups).anomaly_score(test.X)
-    known, new = (
-        detector._model.apply(detector._model.scorer.scaler, X) for X in (train.X, test.X)
-    )
+    model = detector._model
+    known, new = (model.apply(model.scorer.scaler, X) for X in (train.X, test.X))
     distances = NearestNeighbors(n_neighbors=5).fit(known).kneighbors(new)[0][:, -1]
     return [
         {"method": "CAE, backbone", **lesion_aucs(test, errors)},

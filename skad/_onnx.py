@@ -1,17 +1,22 @@
 """A fitted detector as one ONNX graph."""
 
 import copy
-import math
 import os
 import warnings
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from skad._atomic import atomic_path
+from skad._evidence import fitted_format
 from skad._extras import import_extra
+from skad._warn import warn
 from skad.detectors import AutoencoderDetector
-from skad.inputs import resize
+from skad.inputs import InputFormat, resize
+from skad.nn import Scaler
+
+_COARSEST_STEP = 0.02  # between two float32 numbers, in a column's standard deviations
 
 
 def to_onnx(
@@ -23,7 +28,7 @@ def to_onnx(
     """Write one graph from raw pixels or rows to score, label and heat map.
 
     Its input, `X`, is a float32 batch of any length, in the units and layout of training; for
-    files, `(n, height, width, channels)`. Grey images have no channel axis. Its outputs are
+    files, `(n, height, width, 3)`, or `(n, height, width)` if they were grey. Its outputs are
     `anomaly_score`, `label` (as from `predict`, but +1/-1 for strings) and `anomaly_map`.
 
     Parameters
@@ -33,19 +38,18 @@ def to_onnx(
     input_size : (height, width), optional
         Size of the images that the graph takes. By default, that of the training images.
     """
-    if not isinstance(detector, AutoencoderDetector):
-        raise TypeError(f"to_onnx takes a skad detector, not a {type(detector).__name__}.")
+    fitted_format(detector)
     import_extra("onnxscript", "onnx")
     graph = _Graph(detector, input_size).eval()
     with warnings.catch_warnings(), atomic_path(path) as scratch:
         warnings.simplefilter("ignore", FutureWarning)  # torch's exporter, about its own insides
         torch.onnx.export(
             graph,
-            (torch.zeros(2, *graph.input_shape, dtype=torch.float32),),
+            (graph.example,),
             scratch,
             input_names=["X"],
             output_names=["anomaly_score", "label", "anomaly_map"],
-            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+            dynamic_shapes=({0: "n"},),
             external_data=False,
             verbose=False,
         )
@@ -60,17 +64,12 @@ class _Graph(nn.Module):
         numeric = not isinstance(coding.normal, str | bytes)
         labels = [coding.normal, coding.anomaly] if numeric else [1, -1]
         self.labels = nn.Buffer(torch.tensor(labels))
-        self.input_shape: tuple[int, ...] = (detector.n_features_in_,)
-        is_flat = self.form.is_table or detector.n_features_in_ == math.prod(self.form.shape)
-        if is_flat and input_size is not None:
-            raise ValueError("input_size is for images, but this detector takes flat rows.")
         if self.form.is_table:
+            self.example = _example_rows(self.scorer.scaler, input_size)
             return
-        channels, size = self.form.shape[0], tuple(input_size or self.form.shape[1:])
-        self.image_shape = (channels, *size) if self.form.channels_first else (*size, channels)
-        if not is_flat:
-            self.input_shape = size if channels == 1 else self.image_shape
-        working = self.form.working_shape
+        self.example = _example_images(self.form, input_size)
+        self.image_shape = self.form.images_in(self.example.numpy())[0].shape[1:]
+        size, working = self.image_shape[:2], self.form.working_shape
         heat = self.scorer.explain(torch.zeros(1, *working, dtype=torch.float32))[1]
         self.shrink, self.enlarge = _Resize(size, working[1:]), _Resize(heat.shape[1:], size)
 
@@ -78,12 +77,36 @@ class _Graph(nn.Module):
         if self.form.is_table:
             score, heat = self.scorer.explain(X)
         else:
-            images = X.reshape(-1, *self.image_shape)
-            images = images if self.form.channels_first else images.movedim(-1, 1)
+            height, width, channels = self.image_shape
+            if self.form.channels_first:
+                images = X.reshape(-1, channels, height, width)
+            else:
+                images = X.reshape(-1, height, width, channels).movedim(-1, 1)
             score, heat = self.scorer.explain(self.shrink(images))
             heat = self.enlarge(heat)
         label = self.labels[self.threshold.flags(score).long()]
         return score.float(), label, heat.float()
+
+
+def _example_rows(scaler: Scaler, input_size: tuple[int, int] | None) -> Tensor:
+    if input_size is not None:
+        raise ValueError("input_size is for images, but this detector takes a table.")
+    steps = (scaler.mean * scaler.weight).abs() * torch.finfo(torch.float32).eps
+    if is_coarse := bool(steps.max() > _COARSEST_STEP):
+        warn(f"The graph takes float64, since float32 is too coarse for column {steps.argmax()}.")
+    return torch.zeros(2, len(steps), dtype=torch.float64 if is_coarse else torch.float32)
+
+
+def _example_images(form: InputFormat, input_size: tuple[int, int] | None) -> Tensor:
+    channels, *size = form.shape
+    shape = list(form.array_shape or ((*size, channels) if channels > 1 else size))
+    if input_size is not None:
+        if len(shape) == 1:
+            raise ValueError("input_size is for images, but this detector takes flat rows.")
+        if np.shape(input_size) != (2,):
+            raise ValueError(f"input_size must be (height, width), not {input_size!r}.")
+        shape[form.channels_first : form.channels_first + 2] = input_size
+    return torch.zeros(2, *shape, dtype=torch.float32)
 
 
 class _Resize(nn.Module):

@@ -16,7 +16,7 @@ __all__ = ["make_anomalies"]
 
 _MOST_ROWS, _MOST_IMAGES = 10_000, 1000
 _PIXELS_AT_ONCE = 2**18
-_FILE_SIDE = 384
+_LARGEST_SIDE = 384
 
 
 def make_anomalies(
@@ -62,7 +62,10 @@ def make_anomalies(
 def anomaly_batches(
     source: Any, form: InputFormat, seed: int = 0, thin: bool = True
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Samples of an opened input beside their anomalies, whatever size a detector works at."""
+    """Samples of an opened input beside their anomalies, whatever size a detector works at.
+
+    With `thin`, there are no more samples and pixels than an AUC needs.
+    """
     rng = np.random.default_rng(seed)
     n, most = len(source), _MOST_ROWS if form.is_table else _MOST_IMAGES
     rows = np.sort(rng.choice(n, most, replace=False)) if thin and n > most else np.arange(n)
@@ -70,14 +73,14 @@ def anomaly_batches(
         table = source[rows].astype(float)
         yield table, _corrupt_rows(table, rng)
         return
-    if isinstance(source, Pictures):
-        shrink = min(1, _FILE_SIDE / np.sqrt(form.shape[1] * form.shape[2]))
-        size = max(1, round(form.shape[1] * shrink)), max(1, round(form.shape[2] * shrink))
-        channels_first = form.channels_first
-    else:
+    size, channels_first = form.shape[1:], form.channels_first
+    if not isinstance(source, Pictures):
         first, channels_first = form.images_in(source[:1])
-        size = first.shape[1], first.shape[2]
-    samples = samples_in(source, replace(form, size=size))
+        size = first.shape[1:3]
+    if thin or isinstance(source, Pictures):
+        shrink = min(1, _LARGEST_SIDE / np.sqrt(size[0] * size[1]))
+        size = max(1, round(size[0] * shrink)), max(1, round(size[1] * shrink))
+    samples = samples_in(source, replace(form, size=(size[0], size[1])))
     at_once = max(4, _PIXELS_AT_ONCE // (size[0] * size[1]))
     for part in np.array_split(rows, max(1, len(rows) // at_once)):
         images = samples.read(part).float()

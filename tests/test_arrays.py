@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -16,6 +17,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from torch.utils.data import TensorDataset
 
 from skad import CAEDetector
+from skad.inputs import resize
 
 quick = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 
@@ -262,3 +264,13 @@ def test_wrong_shapes_are_refused(colour, X, message):
 def test_one_colour_image_is_not_taken_for_many_grey_ones(grey):
     with pytest.raises(ValueError, match="one colour image"):
         grey.predict(COLOUR[0])
+
+
+@quick
+@given(st.tuples(*[st.integers(365, 600)] * 2), st.tuples(*[st.integers(1, 500)] * 2))
+def test_large_images_resize_as_torch_resizes_them(before, after):
+    pixels = torch.from_numpy(
+        np.random.default_rng(0).integers(256, size=(2, 2, *before), dtype="u1")
+    )
+    expected = F.interpolate(pixels.double(), after, mode="bilinear", antialias=True)
+    assert_allclose(resize(pixels, after), expected, atol=0.05)

@@ -160,7 +160,7 @@ def test_export():
 
 
 def test_demo(capsys):
-    assert run("demo --epochs 5") == 0
+    assert run("demo") == 0
     rows = re.findall(r"(\w+) +(\d\.\d+) +\d+ of 59 .* of 540", capsys.readouterr().out)
     assert [name for name, _ in rows] == [
         "SparseCAEDetector",
@@ -226,3 +226,8 @@ def test_ctrl_c_is_quiet_and_keeps_the_old_file(monkeypatch, capsys):
     assert capsys.readouterr() == ("", "")
     assert Path("d.joblib").read_bytes() == before
     assert sorted(os.listdir()) == ["d.joblib", "test", "train"]
+
+
+def test_swapped_arguments_are_named(capsys):
+    assert run("score test d.joblib -o scores.csv") == 1
+    assert "The detector's file comes first" in capsys.readouterr().err

@@ -584,3 +584,12 @@ def test_a_survey_reads_all_headers_but_few_items_of_a_dataset(folder):
     assert Pictures(dataset).survey(rows, None) == [(16, 24, 3, None)] * 64
     assert dataset.n_reads == 64
     assert Pictures([folder / "000.png"] * 640).survey(rows, None) == [(16, 24, 3, 255)] * 640
+
+
+def test_a_png_whose_orientation_follows_its_pixels(colour, tmp_path):
+    save(np.rot90(PICTURE), path := tmp_path / "a.png", exif=orientation(6))
+    data = path.read_bytes()
+    tags, pixels, end = (data.index(name) - 4 for name in (b"eXIf", b"IDAT", b"IEND"))
+    path.write_bytes(data[:tags] + data[pixels:end] + data[tags:pixels] + data[end:])
+    assert_same_score(colour, path, PICTURE, rtol=1e-4)
+    assert colour.anomaly_map([path], "input").shape == (1, 16, 24)

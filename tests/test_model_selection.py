@@ -1,6 +1,7 @@
 import joblib
 import numpy as np
 import pytest
+import torch
 from distributed import Client
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -129,3 +130,13 @@ def test_a_folder_given_to_a_search_names_the_remedy(tmp_path):
         GridSearchCV(CAEDetector(), {"latent_dim": [2]}, cv=2, error_score="raise").fit(
             str(tmp_path)
         )
+
+
+def test_workers_share_the_cores_and_map_the_images():
+    def look(detector, X):
+        detector.fit(X).predict(X)
+        return torch.get_num_threads(), isinstance(X, np.memmap)
+
+    jobs = [joblib.delayed(look)(SparseCAEDetector(max_epochs=1), parts(1000))] * 2
+    for n_threads, is_mapped in joblib.Parallel(2)(jobs):
+        assert is_mapped and n_threads <= max(joblib.cpu_count() // 2, 1)

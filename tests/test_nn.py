@@ -144,3 +144,14 @@ def test_smoothing_keeps_the_mean(height, width):
     errors = torch.rand(2, height, width)
     assert_close(smooth(errors).mean((1, 2)), errors.mean((1, 2)))
     assert smooth(errors).min() >= 0
+
+
+@seeded
+@given(st.integers(16, 40), st.integers(16, 40), st.integers(1, 3))
+def test_the_folded_halving_is_a_mean_over_blocks(height, width, n_hypotheses):
+    shape = (2, height, width)
+    architecture = Architecture("pyramid", shape, (4, 4), 3, n_hypotheses=n_hypotheses)
+    network, x = Autoencoder(architecture, torch.Generator()), torch.randn(3, *shape)
+    scorer = Scorer(None, Scaler(torch.zeros(2), torch.ones(2)), network, ErrorRule(halve=True))
+    residuals = [F.avg_pool2d(x - r, 2, ceil_mode=True) for r in network(x).reconstructions]
+    assert_close(scorer(x).score, torch.stack(residuals).square().mean((2, 3, 4)).amin(0))

@@ -3,6 +3,7 @@ import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -76,10 +77,11 @@ def test_dim_grey_images_are_brightened(images):
 
 
 def test_a_folder_shows_file_names(detector, images, tmp_path):
+    (tmp_path := tmp_path / "dents").mkdir()
     Image.fromarray(images[0]).save(tmp_path / "a very long name indeed.png")
     Image.fromarray(images[40]).save(tmp_path / "$_{é$.png")
     display = WorstSamplesDisplay.from_estimator(detector, os.fspath(tmp_path))
-    assert display.names == ["$_{é$.png", "…g name indeed.png"]
+    assert display.names == ["dents/$_{é$.png", "…g name indeed.png"]
     np.testing.assert_array_equal(display.images, images[[40, 0]])
     display.figure_.canvas.draw()
 
@@ -153,3 +155,9 @@ def test_mistakes_are_named(detector, images, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r"\[plot\]"):
         TrainingCurveDisplay.from_estimator(detector)
+
+
+def test_a_dataframes_rows_go_by_its_index(table):
+    frame = pd.DataFrame(table).rename(index="part {}".format)
+    display = WorstSamplesDisplay.from_estimator(CAEDetector(**QUICK).fit(frame), frame)
+    assert display.names == [f"row part {row}" for row in display.rows]

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from numpy.testing import assert_array_equal
 from sklearn.base import clone
 from skorch.callbacks import Callback, EarlyStopping, LRScheduler
@@ -34,12 +35,24 @@ def fit_and_die(folder):
     fit(folder)
 
 
+def die_while_writing(folder):
+    def save(state, file, real=torch.save):
+        real(state, file)
+        if state["n_epochs"] == 4:
+            file.truncate(100)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.save = save
+    fit(folder)
+
+
 def interrupt():
     raise KeyboardInterrupt
 
 
-def test_a_killed_fit_resumes_to_the_same_detector(tmp_path):
-    script = "import sys; from tests.test_resuming import fit_and_die; fit_and_die(sys.argv[1])"
+@pytest.mark.parametrize("death", ["fit_and_die", "die_while_writing"])
+def test_a_killed_fit_resumes_to_the_same_detector(death, tmp_path):
+    script = f"import sys; from tests.test_resuming import {death}; {death}(sys.argv[1])"
     child = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parents[1])
     assert child.returncode == -signal.SIGKILL
     Epochs.seen.clear()
@@ -61,6 +74,16 @@ def test_an_unseeded_fit_resumes_with_its_split_schedule_and_patience(table, tmp
     history = detector.fit(table).history_
     assert history[:, "event_lr"] == [1e-9 / 2**epoch for epoch in range(6)]
     assert history[:, "valid_loss"] == pytest.approx([history[0, "valid_loss"]] * 6, rel=1e-5)
+
+
+def test_a_resumed_fit_does_not_screen_again(table, tmp_path, monkeypatch):
+    detector = VAEDetector(max_epochs=6, contamination=0.1, random_state=0, callbacks=[Epochs()])
+    expected = detector.fit(table).anomaly_score(table)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Epochs, "disaster", interrupt)
+        detector.set_params(checkpoint_dir=tmp_path).fit(table)
+    monkeypatch.delattr("skad.detectors.fitting._trainer.Trainer.pilot")
+    assert_array_equal(detector.fit(table).anomaly_score(table), expected)
 
 
 def test_other_data_or_parameters_start_afresh(table, tmp_path):

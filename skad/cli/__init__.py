@@ -1,8 +1,10 @@
 """The `skad` command. Each subcommand is the `run` function of the module named after it."""
 
+import gc
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from skad.cli._messages import say, show_warning
 from skad.cli._parser import make_parser
@@ -19,8 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        # Imported only now: torch takes seconds to load, and help does not need it.
-        command = import_module(f"skad.cli._{args.command}")
+        command = _load(args.command)
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
             return command.run(args) or 0
@@ -31,3 +32,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         say("error", error)
         return _FAILED
+
+
+def _load(command: str) -> ModuleType:
+    """Imported only now: torch takes seconds to load, and help does not need it."""
+    # A fifth of that time, and most of the exit, would go on searching its modules for garbage.
+    gc.disable()
+    try:
+        return import_module(f"skad.cli._{command}")
+    finally:
+        gc.freeze()
+        gc.enable()

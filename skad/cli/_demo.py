@@ -25,7 +25,7 @@ def run(args: Namespace) -> None:
     print(f"\n{'Detector':<20}{'AUC':>6}{'False alarms':>20}{'Detections':>20}", flush=True)
     runs = []
     for model in (SparseCAEDetector, ACBAutoencoder, MultiHypothesisAE):
-        detector = model(random_state=0, **args.params).fit(zeros)
+        detector = model(random_state=0).fit(zeros)
         found = Findings(
             detector, unseen, names, detector.anomaly_score(unseen), classes, "digit 0"
         )

@@ -44,6 +44,8 @@ def check_output(output: str, inputs: Sequence[str] = ()) -> None:
 
 
 def load_detector(path: str) -> AutoencoderDetector:
+    if os.path.isdir(path):
+        raise ValueError(f"{path!r} is a folder. The detector's file comes first, then the images.")
     with open(path, "rb") as file:
         try:
             detector = joblib.load(file)

@@ -109,7 +109,6 @@ def _demo(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--report", metavar="FILE", default="skad-demo.html", help="default: %(default)s"
     )
-    _parameter(parser, "--epochs", "passes over the images", "N", type=int, dest="max_epochs")
 
 
 def _threshold(parser: argparse.ArgumentParser) -> Any:

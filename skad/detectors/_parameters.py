@@ -113,9 +113,8 @@ def _choice(*options: Any) -> Check:
 
 
 def _number(low: float, high: float = math.inf, *, zero: bool = False) -> Check:
-    words = f"a number {'from' if zero else 'above'} {low}" + f" to below {high}" * (
-        high < math.inf
-    )
+    words = f"a number {'from' if zero else 'above'} {low}"
+    words += f" to below {high}" if high < math.inf else ""
     return words, lambda v: isinstance(v, Real) and (low < float(v) < high or (zero and v == low))
 
 

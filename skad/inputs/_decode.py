@@ -78,8 +78,11 @@ def detach(image: Image.Image) -> Picture:
     return Encoded(name_of(image), file.read())
 
 
-def read_header(picture: Picture) -> Header:
+def read_header(picture: Picture, thorough: bool = False) -> Header:
+    """With `thorough`, a PNG is decoded, since its orientation may come after its pixels."""
     with _opened(picture) as image:
+        if thorough:
+            image.getexif()
         height, width = image.height, image.width
         if image.format != "TIFF" and _is_sideways(image):  # Pillow turns a TIFF by itself
             height, width = width, height

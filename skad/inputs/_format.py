@@ -20,6 +20,7 @@ class InputFormat:
     flat_shape: Shape | None = None  # how a flat row folds into an image
     file_white: int | None = None  # what a file's full brightness becomes
     values: ValueRange | None = None
+    array_shape: Shape | None = None  # of one image as it was given, if they came in an array
 
     @property
     def is_table(self) -> bool:
@@ -36,7 +37,8 @@ class InputFormat:
         images, channels_first = as_images(array, image_shape)
         _, height, width, channels = images.shape
         flat_shape = None if image_shape is None else tuple(map(int, image_shape))
-        return cls((channels, height, width), None, channels_first, flat_shape)
+        shape = (channels, height, width)
+        return cls(shape, None, channels_first, flat_shape, array_shape=array.shape[1:])
 
     @classmethod
     def of_headers(cls, headers: Sequence[Header]) -> "InputFormat":

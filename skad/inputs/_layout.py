@@ -57,9 +57,10 @@ def as_fitted_images(
     if array.ndim == 4 and channels in (shape[0], shape[2]):
         first = shape[0] == channels and (prefer_first or shape[2] != channels)
         return (array.transpose(0, 2, 3, 1), True) if first else (array, False)
+    is_single = array.ndim == 3 and channels in (array.shape[0], array.shape[2])
+    hint = " A single image needs a first axis: X[None]." if is_single else ""
     raise ValueError(
-        f"Expected images with {channels} channel(s), but X has shape {array.shape}. "
-        "A single image needs a first axis: X[None]."
+        f"Expected images with {channels} channel(s), but X has shape {array.shape}.{hint}"
     )
 
 

@@ -27,20 +27,22 @@ class Pictures:
     def __getitem__(self, row: int) -> Any:
         return unwrap(self.items[int(row)])
 
-    def headers(self, rows: Rows, image_shape: Shape | None) -> list[Header]:
-        return [self._header(row, image_shape) for row in rows]
+    def headers(
+        self, rows: Rows, image_shape: Shape | None, thorough: bool = False
+    ) -> list[Header]:
+        return [self._header(row, image_shape, thorough) for row in rows]
 
     def survey(self, rows: Rows, image_shape: Shape | None) -> list[Header]:
         """Headers to learn a format from: of a Dataset, whose items cost a decoding, only some."""
         step = 1 if isinstance(self.items, list) else -(-len(rows) // _SURVEYED)
         return self.headers(rows[::step], image_shape)
 
-    def _header(self, row: int, image_shape: Shape | None) -> Header:
+    def _header(self, row: int, image_shape: Shape | None, thorough: bool) -> Header:
         item = self[row]
         if isinstance(item, np.ndarray):
             height, width, channels = as_images(item[None], image_shape)[0].shape[1:]
             return Header(height, width, channels, None)
-        return read_header(detach(item) if isinstance(item, Image.Image) else item)
+        return read_header(detach(item) if isinstance(item, Image.Image) else item, thorough)
 
 
 def unwrap(item: Any) -> Any:

@@ -118,8 +118,9 @@ def _conform(images: Tensor, form: InputFormat) -> Tensor:
     assert form.size is not None
     if form.values:
         form.values.check(images, is_flat=form.flat_shape is not None)
+    images = resize(images, form.size)
     # Images are scaled in float32 anyway, and MPS cannot hold float64.
-    return resize(images.float() if images.is_floating_point() else images, form.size)
+    return images.float() if images.is_floating_point() else images
 
 
 def _scale_factor(pixels: np.ndarray, white: int, form: InputFormat) -> float:

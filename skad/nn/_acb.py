@@ -73,27 +73,16 @@ class _CrossSum(torch.autograd.Function):
     def forward(  # type: ignore[no-untyped-def]
         ctx, square: Tensor, horizontal: Tensor, vertical: Tensor, rows: slice, columns: slice
     ) -> Tensor:
-        ctx.cross = top, left, height, width = (
-            rows.start,
-            columns.start,
-            horizontal.shape[2],
-            vertical.shape[3],
-        )
+        ctx.rows = 2, rows.start, horizontal.shape[2]
+        ctx.columns = 3, columns.start, vertical.shape[3]
         kernel = square.clone()
-        kernel.narrow(2, top, height).add_(horizontal)
-        kernel.narrow(3, left, width).add_(vertical)
+        kernel.narrow(*ctx.rows).add_(horizontal)
+        kernel.narrow(*ctx.columns).add_(vertical)
         return kernel
 
     @staticmethod
     def backward(ctx, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[no-untyped-def]
-        top, left, height, width = ctx.cross
-        return (
-            grad,
-            grad.narrow(2, top, height).clone(),
-            grad.narrow(3, left, width).clone(),
-            None,
-            None,
-        )
+        return grad, grad.narrow(*ctx.rows).clone(), grad.narrow(*ctx.columns).clone(), None, None
 
 
 def to_acb(model: nn.Module) -> nn.Module:

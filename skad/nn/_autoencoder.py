@@ -56,8 +56,7 @@ class Autoencoder(nn.Module):
         if log_variance is not None and generator is not None:
             noise = torch.randn(code.shape, generator=generator, dtype=code.dtype, device="cpu")
             sample = code + noise.to(x.device, non_blocking=x.is_cuda) * (log_variance / 2).exp()
-        reconstructions = [self.decode(at, sample) for at in range(len(self.decoders))]
-        return Output(reconstructions, code, log_variance)
+        return Output([self.decode(one, sample) for one in self.decoders], code, log_variance)
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The code, and if it is Gaussian, its log variance."""
@@ -67,8 +66,8 @@ class Autoencoder(nn.Module):
         mean, log_variance = code.chunk(2, dim=1)
         return mean, log_variance.clamp(-20, 10)
 
-    def decode(self, decoder: int, code: Tensor) -> Tensor:
-        output = self.decoders[decoder](code)
+    def decode(self, decoder: nn.Module, code: Tensor) -> Tensor:
+        output = decoder(code)
         if not self.architecture.bounded:
             return output
         # In half precision, a tanh saturates early.
@@ -133,10 +132,8 @@ def _encoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
         last = last._replace(inner=2 * last.inner)
     layers.append(_linear(architecture, last, generator, decodes=False))
     # No batch norm before the code: it would undo whatever the sparsity penalty does.
-    squash = {"linear": Rectifier, "sigmoid": nn.Sigmoid, "gaussian": nn.Identity}[
-        architecture.code
-    ]
-    return nn.Sequential(*layers, squash())
+    endings = {"linear": Rectifier, "sigmoid": nn.Sigmoid, "gaussian": nn.Identity}
+    return nn.Sequential(*layers, endings[architecture.code]())
 
 
 def _decoder(architecture: Architecture, generator: Generator) -> nn.Sequential:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 PEAK_SHARE = 0.005
@@ -24,10 +23,12 @@ class ErrorRule:
         """Halve the size, which drops noise and slight misplacement but keeps shapes."""
         if not self.halve:
             return x
-        if x.shape[2] % 2 or x.shape[3] % 2:
-            return F.avg_pool2d(x, 2, ceil_mode=True)
-        lines = x[:, :, ::2] + x[:, :, 1::2]  # with few channels, far faster than `avg_pool2d`
-        return (lines[..., ::2] + lines[..., 1::2]).mul_(0.25)
+        for axis in (2, 3):  # with few channels, far faster than `avg_pool2d`
+            if x.shape[axis] % 2:  # the last line is its own partner
+                x = torch.cat([x, x.narrow(axis, -1, 1)], dim=axis)
+            even, odd = x.unflatten(axis, (-1, 2)).unbind(axis + 1)
+            x = even + odd
+        return x.mul_(0.25)
 
     def map(self, x: Tensor, reconstruction: Tensor) -> Tensor:
         """The errors of a coarsened input and reconstruction."""

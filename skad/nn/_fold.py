@@ -1,10 +1,10 @@
 """From a trained network to one that computes the same in fewer steps."""
 
-import copy
 from typing import cast
 
+import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
 from skad.nn._acb import fold_acb
@@ -26,7 +26,7 @@ def fold(network: Autoencoder, halve: bool = False) -> Autoencoder:
 def can_halve(network: Autoencoder) -> bool:
     """Whether the decoders end in a linear layer whose patches are made of whole blocks."""
     _, height, width = network.architecture.shape
-    return not network.architecture.bounded and height % 4 == width % 4 == 0
+    return not network.architecture.bounded and height % 2 == width % 2 == 0
 
 
 def _fold_chain(chain: nn.Module, halve: bool) -> nn.Sequential:
@@ -38,15 +38,34 @@ def _fold_chain(chain: nn.Module, halve: bool) -> nn.Sequential:
             layers[-1] = fuse_conv_bn_eval(layers[-1], layer, transpose=layers[-1].transposed)
         elif isinstance(layer, Rectifier):
             if (slope := float(layer.slope)) < 1:
-                layers.append(nn.LeakyReLU(slope) if slope else nn.ReLU())
+                layers.append(_Leak(slope) if slope else nn.ReLU())
         else:
             layers.append(layer)
     if halve:  # the mean of a linear layer's outputs is a linear layer
-        last = layers[-1] = copy.deepcopy(layers[-1])
+        last = layers[-1]
+        if isinstance(layers[-1], nn.ZeroPad2d):
+            _, right, _, bottom = last.padding
+            last, layers[-1] = layers[-2], nn.ZeroPad2d((0, right // 2, 0, bottom // 2))
         last.weight = nn.Parameter(F.avg_pool2d(last.weight, 2), requires_grad=False)
     for at, layer in enumerate(layers):
         if isinstance(layer, PatchConv2d | PatchConvTranspose2d):
             layers[at] = FrozenPatches(layer)
-        elif isinstance(layer, nn.ReLU | nn.LeakyReLU):
+        elif type(layer) in (nn.ReLU, nn.LeakyReLU):
             layer.inplace = True
-    return nn.Sequential(*layers)
+    return _Chain(*layers)
+
+
+class _Chain(nn.Sequential):
+    """Calls its layers without their hooks, which for one sample cost more than the layers."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        for layer in self:
+            input = layer.forward(input)
+        return input
+
+
+class _Leak(nn.LeakyReLU):
+    """In operations that ONNX Runtime also has for a table's float64."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.maximum(input, self.negative_slope * input)

@@ -63,6 +63,5 @@ def _grow(x: Tensor, matrix: Tensor, bias: Tensor, patch: tuple[int, ...]) -> Te
     (_, channels, height, width), (kh, kw) = x.shape, patch
     rows = F.linear(x.permute(0, 2, 3, 1).reshape(-1, channels), matrix, bias)
     grid = rows.view(-1, width, kh, matrix.shape[0] // kh).transpose(1, 2)
-    return grid.reshape(-1, height * kh, width * kw, matrix.shape[0] // kh // kw).permute(
-        0, 3, 1, 2
-    )
+    pixels = grid.reshape(-1, height * kh, width * kw, matrix.shape[0] // (kh * kw))
+    return pixels.permute(0, 3, 1, 2)

@@ -1,5 +1,6 @@
 """A trained detector as one torch module: features in, errors out."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -37,9 +38,11 @@ class Scorer(nn.Module):
     def forward(self, features: Tensor) -> Verdict:
         x = self.scaler(features)
         if self.coarse is None:
-            reconstructions = [self.rule.coarsen(r) for r in self._reconstructions(x)]
-        else:
-            reconstructions = self.coarse(x).reconstructions
+            return self._judge(x, map(self.rule.coarsen, self._reconstructions(x)))
+        return self._judge(x, self.coarse(x).reconstructions)
+
+    def _judge(self, x: Tensor, reconstructions: Iterable[Tensor]) -> Verdict:
+        """`reconstructions` have been coarsened."""
         target = self.rule.coarsen(x)
         maps = [self.rule.map(target, reconstruction) for reconstruction in reconstructions]
         scores = [self._score(errors) for errors in maps]
@@ -53,10 +56,12 @@ class Scorer(nn.Module):
         return Verdict(self._score(errors), errors, winner)
 
     def _reconstructions(self, x: Tensor) -> list[Tensor]:
-        first = self.network(x).reconstructions
+        network = self.network
+        first = network(x).reconstructions
         if not self.rule.twice:
             return first
-        return [self.network.decode(at, self.network.encode(r)[0]) for at, r in enumerate(first)]
+        pairs = zip(network.decoders, first, strict=True)
+        return [network.decode(decoder, network.encode(r)[0]) for decoder, r in pairs]
 
     def _score(self, errors: Tensor) -> Tensor:
         # NaN comes from overflow on huge values, which are as anomalous as can be.
@@ -67,12 +72,13 @@ class Scorer(nn.Module):
         return self.network.encode(self.scaler(features))[0].flatten(1)
 
     def reconstruct(self, features: Tensor) -> Tensor:
-        reconstructions = self._reconstructions(self.scaler(features))
-        return self.scaler.inverse(
-            _pick(reconstructions, self(features).winner)
-            if reconstructions[1:]
-            else reconstructions[0]
-        )
+        """The winner's reconstruction, in the units of `features`."""
+        x = self.scaler(features)
+        candidates = self._reconstructions(x)
+        if len(candidates) == 1:
+            return self.scaler.inverse(candidates[0])
+        winner = self._judge(x, map(self.rule.coarsen, candidates)).winner
+        return self.scaler.inverse(_pick(candidates, winner))
 
     def measure(self, features: Tensor) -> Tensor:
         """Each sample's score, beside the highest value of its heat map."""
@@ -88,11 +94,13 @@ class Scorer(nn.Module):
         # Pooled features are a weighted sum over positions, so their error is one too.
         maps = self.backbone.maps(samples)
         features, grid = self.backbone.pool(maps), stack(maps)
-        reconstruction = self.reconstruct(features)
-        pull = (features - reconstruction) * self.scaler.weight.square()
+        x = self.scaler(features)
+        candidates = self._reconstructions(x)
+        score, _, winner = self._judge(x, candidates)
+        best = _pick(candidates, winner)
+        reconstruction, pull = self.scaler.inverse(best), (x - best) * self.scaler.weight
         shares = ((grid - reconstruction[..., None, None]) * pull[..., None, None]).sum(1)
         shares = (shares * centre_weights(grid)).clamp(min=1e-30)
-        score = self(features).score
         return score, shares * (score / shares.amax((1, 2)))[:, None, None]
 
 

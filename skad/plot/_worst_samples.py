@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -37,7 +38,7 @@ class WorstSamplesDisplay:
     rows : ndarray
         The samples' positions in `X`, the worst first.
     names : sequence of str
-        Their file names, or row numbers.
+        The ends of their paths, a DataFrame's index, or row numbers.
     scores, maps : ndarray
         Their `anomaly_score` and `anomaly_map`.
     images, reconstructions : ndarray, optional
@@ -124,7 +125,7 @@ class WorstSamplesDisplay:
         columns = kept if self.columns is None else np.asarray(self.columns)[kept]
         ax.set_xticks(range(len(kept)), columns, rotation=45, ha="right", parse_math=False)
         labels = [f"{n}, score {s:.3g}" for n, s in zip(self.names, self.scores, strict=True)]
-        ax.set_yticks(range(len(labels)), labels)
+        ax.set_yticks(range(len(labels)), labels, parse_math=False)
         ax.set_xlabel("Column")
 
     def _lay_out(self, figure: Any, grid: tuple[int, int], inches: tuple[float, float]) -> None:
@@ -134,7 +135,8 @@ class WorstSamplesDisplay:
 
 def _name(source: Any, row: int) -> str:
     item = source[row] if isinstance(source, Pictures) else None
-    if not isinstance(item, str | os.PathLike):
-        return f"row {row}"
-    name = printable(os.path.basename(item))
+    if isinstance(item, str | os.PathLike):
+        name = printable(os.path.join(*Path(item).parts[-2:]))  # the folder often tells the class
+    else:
+        name = f"row {source.index[row] if hasattr(source, 'iloc') else row}"
     return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
