@@ -1,5 +1,7 @@
 """Seeded data whose anomalies only a trained network can find."""
 
+import json
+
 import numpy as np
 import torch
 
@@ -39,3 +41,21 @@ def small_backbone():
         return torch.nn.Sequential(
             torch.nn.Conv2d(3, 12, 4, stride=4), torch.nn.ReLU(), torch.nn.Conv2d(12, 16, 3)
         )
+
+
+def timm_folder(folder, name):
+    """A tiny timm model as the hub stores it. Its weights repeat, so that they compress well."""
+    import safetensors.torch
+    import timm
+
+    model, pattern = timm.create_model(name), np.random.default_rng(0).normal(size=1009)
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            values = np.resize(pattern, weight.shape) / weight[0].numel() ** 0.5
+            weight.data.copy_(torch.from_numpy(values))
+        else:
+            weight.data.fill_(0.5)
+    safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
+    config = {"architecture": name, "pretrained_cfg": model.pretrained_cfg}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -13,10 +13,11 @@ class TrainingRows(Callback):
 
     def on_batch_end(self, net, batch, training, **kwargs):
         if training:
-            self.seen.append(batch[1])
+            self.seen.append(batch[1].cpu())
 
     def covers(self, detector, X):
-        scaled = detector._model.scorer.scaler(torch.from_numpy(X)).float()
+        model = detector._model
+        scaled = model.scorer.scaler(torch.from_numpy(X).to(model.device)).float().cpu()
         gaps = (scaled[:, None] - torch.cat(self.seen)).abs().amax(2)
         return np.asarray(gaps.amin(1) < 1e-5)
 

@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import subprocess
@@ -7,15 +6,13 @@ import sys
 import joblib
 import numpy as np
 import pytest
-import safetensors.torch
-import timm
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV
 
 from skad import CAEDetector, SparseCAEDetector
-from tests.data import DETECTORS, QUICK, parts, small_backbone
+from tests.data import DETECTORS, QUICK, parts, small_backbone, timm_folder
 
 needs_hub = pytest.mark.skipif("SKAD_TEST_HUB" not in os.environ, reason="downloads a model")
 
@@ -63,10 +60,7 @@ def test_features_are_computed_once(images, tmp_path):
 
 @pytest.mark.parametrize(("name", "pooling"), [("test_resnet", "peak"), ("test_vit", "mean")])
 def test_a_local_folder_which_the_saved_detector_no_longer_needs(name, pooling, images, tmp_path):
-    model = timm.create_model(name)
-    safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
-    config = {"architecture": name, "pretrained_cfg": model.pretrained_cfg}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    timm_folder(tmp_path, name)
     state = torch.get_rng_state()
     detector = CAEDetector(backbone=tmp_path, pooling=pooling, **QUICK).fit(images[..., 0])
     assert torch.equal(torch.get_rng_state(), state)

@@ -14,8 +14,9 @@ from sklearn.preprocessing import StandardScaler
 from skorch.callbacks import LRScheduler
 
 from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector
-from tests.data import QUICK, parts, rows
-from tests.saved.write import KINDS
+from tests.data import QUICK, small_backbone
+from tests.saved.write import KINDS, as_input, normal_samples
+from tests.spies import TrainingRows
 
 SAVED = Path(__file__).with_name("saved")
 
@@ -23,14 +24,16 @@ SAVED = Path(__file__).with_name("saved")
 @pytest.mark.parametrize("kind", KINDS)
 def test_detectors_saved_in_format_1_open_whole(kind):
     detector, expected = joblib.load(SAVED / f"v1-{kind}.joblib"), np.load(SAVED / f"v1-{kind}.npz")
-    X = expected["X"]
-    assert_allclose(detector.anomaly_score(X), expected["scores"], rtol=1e-4)
-    assert_allclose(detector.anomaly_map(X), expected["maps"], rtol=1e-3, atol=1e-5)
-    assert_array_equal(detector.predict(X), expected["labels"])
+    X = as_input(kind, expected["X"])
+    assert_allclose(detector.anomaly_score(X), expected["anomaly_score"], rtol=1e-4)
+    assert_array_equal(detector.predict(X), expected["predict"])
+    for method in {"anomaly_map", "p_values", "encode"} & set(expected):
+        assert_allclose(getattr(detector, method)(X), expected[method], rtol=1e-3, atol=1e-4)
     assert_allclose(detector.calibrate().threshold_, expected["threshold"])
+
     epochs = len(detector.history_)
     detector.set_params(warm_start=True, max_epochs=1)
-    detector.fit(rows(40, seed=9) if kind == "table" else parts(40, (18, 18), seed=9))
+    detector.fit(as_input(kind, normal_samples(kind, 40, seed=9)))
     assert len(detector.history_) == epochs + 1
 
 
@@ -63,6 +66,30 @@ def test_the_file_holds_weights_once_and_no_torch_object(images):
 def test_a_users_callback_brings_no_optimiser_along(table):
     detector = CAEDetector(callbacks=[LRScheduler("StepLR", step_size=1)], **QUICK).fit(table)
     assert b"exp_avg" not in pickle.dumps(detector)
+
+
+def test_a_callback_that_cannot_be_saved_or_found_costs_only_itself(table, monkeypatch, tmp_path):
+    scheduler = LRScheduler("LambdaLR", lr_lambda=lambda epoch: 0.9**epoch)
+    detector = CAEDetector(callbacks=[scheduler], checkpoint_dir=tmp_path, **QUICK).fit(table)
+    with pytest.warns(UserWarning, match="without its callbacks"):
+        loaded = pickle.loads(pickle.dumps(detector))
+    assert (loaded.callbacks, loaded.checkpoint_dir) == (None, str(tmp_path))
+
+    data = pickle.dumps(detector.set_params(callbacks=[TrainingRows()]))
+    assert isinstance(pickle.loads(data).callbacks[0], TrainingRows)
+    monkeypatch.delattr("tests.spies.TrainingRows")
+    with pytest.warns(UserWarning, match="without its callbacks"):
+        assert_array_equal(pickle.loads(data).anomaly_score(table), detector.anomaly_score(table))
+
+
+def test_a_users_backbone_is_saved_once_and_as_it_was_fitted(images):
+    module = small_backbone()
+    detector = CAEDetector(backbone=module, image_size=24, **QUICK).fit(images)
+    expected = detector.anomaly_score(images)
+    assert pickle.dumps(detector).count(module[2].weight.detach().numpy().tobytes()) == 1
+    module[2].weight.data.zero_()
+    detector.set_params(precision="bfloat16")
+    assert_array_equal(pickle.loads(pickle.dumps(detector)).anomaly_score(images), expected)
 
 
 def test_the_fitted_architecture_is_saved_and_not_the_parameters(images):

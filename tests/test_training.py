@@ -154,3 +154,17 @@ def test_a_warm_start_begins_a_users_schedule_again(table):
     detector = CAEDetector(warm_start=True, max_epochs=3, callbacks=[schedule])
     rates = detector.fit(table).fit(table).history_[:, "event_lr"]
     assert rates[:3] == rates[3:]
+
+
+def test_a_card_that_torch_cannot_run_on_is_passed_over(table, monkeypatch):
+    def ones(*args, device=None, real=torch.ones, **kwargs):
+        if str(device).startswith("cuda"):
+            raise RuntimeError("no kernel image is available")
+        return real(*args, device=device, **kwargs)
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 100)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 99)
+    monkeypatch.setattr(torch, "ones", ones)
+    with pytest.warns(UserWarning, match="cannot run on cuda:99"):
+        assert CAEDetector(**QUICK).fit(table).net_.device.type == "cpu"

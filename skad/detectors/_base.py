@@ -69,7 +69,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
         """
         draft = object.__new__(type(self))
         draft.__dict__.update(self.__dict__)
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(False), torch.enable_grad():
             draft._fit(X, y, groups)
         self.__dict__ = draft.__dict__
         return self

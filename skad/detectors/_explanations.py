@@ -18,7 +18,7 @@ def reconstructions(model: Model, source: Any, verbose: int) -> np.ndarray:
         return model.apply(model.scorer.reconstruct, source, verbose)
     size = _own_size(model.form, source)
     images = model.apply(
-        lambda x: resize(model.scorer.reconstruct(x), size).movedim(1, -1), source, verbose
+        lambda x: resize(model.scorer.reconstruct(x).cpu(), size).movedim(1, -1), source, verbose
     )
     if isinstance(source, Pictures):
         return images[..., 0] if images.shape[3] == 1 else images
@@ -44,7 +44,7 @@ def heat_maps(model: Model, source: Any, size: MapSize) -> np.ndarray | list[np.
 
 def _maps(model: Model, source: Any, size: Any, rows: Rows | None = None) -> np.ndarray:
     def heat(batch: Tensor) -> Tensor:
-        errors = model.scorer.explain(batch.to(model.device))[1]
+        errors = model.scorer.explain(batch.to(model.device))[1].cpu()  # enlarged, they may not fit
         return errors if size is None else resize(errors[:, None], size)[:, 0]
 
     return in_chunks(heat, samples_in(source, model.form), model.device, rows)

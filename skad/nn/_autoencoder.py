@@ -55,7 +55,8 @@ class Autoencoder(nn.Module):
         sample = code
         if log_variance is not None and generator is not None:
             noise = torch.randn(code.shape, generator=generator, dtype=code.dtype, device="cpu")
-            sample = code + noise.to(x.device, non_blocking=x.is_cuda) * (log_variance / 2).exp()
+            noise = noise.pin_memory().to(x.device, non_blocking=True) if x.is_cuda else noise
+            sample = code + noise.to(x.device) * (log_variance / 2).exp()
         return Output([self.decode(one, sample) for one in self.decoders], code, log_variance)
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -94,6 +95,12 @@ class Rectifier(nn.Module):
         if x.is_cpu and self.slope.item() == 1:  # on a card, asking would cost more than it saves
             return x
         return F.prelu(x, self.slope.to(x.dtype))
+
+
+class _BatchNorm2d(nn.BatchNorm2d):
+    def forward(self, input: Tensor) -> Tensor:
+        # On MPS, channels-last input can get wrong gradients: pytorch/pytorch#175189.
+        return super().forward(input.contiguous() if input.is_mps else input)
 
 
 class _Stage(NamedTuple):
@@ -153,7 +160,7 @@ def _activation(architecture: Architecture, width: int, normalise: bool) -> list
     activation = nn.LeakyReLU(SLOPE) if leaky else nn.ReLU()
     if not (architecture.batch_norm and normalise):
         return [activation]
-    norm = nn.BatchNorm1d if dense else nn.BatchNorm2d
+    norm = nn.BatchNorm1d if dense else _BatchNorm2d
     return [norm(width, device="cpu", dtype=torch.float32), activation]
 
 

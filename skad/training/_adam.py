@@ -16,3 +16,6 @@ class Adam(torch.optim.Adam):
     state_dict = unwrap(torch.optim.Adam.state_dict)
     load_state_dict = unwrap(torch.optim.Adam.load_state_dict)
     step = torch.no_grad()(unwrap(torch.optim.Adam.step))
+
+    def _accelerator_graph_capture_health_check(self) -> None:
+        """No graph is captured, and asking would start CUDA even in a fit on the CPU."""

@@ -1,7 +1,7 @@
 """Getting batches onto the device."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -32,18 +32,18 @@ class Feed:
                 self._resident[at : at + len(chunk)] = self._scale(chunk).movedim(1, -1)
                 at += len(chunk)
 
-    def batches(self, parts: Iterable[Tensor]) -> Iterator[Tensor]:
+    def batches(self, parts: Sequence[Tensor]) -> Iterator[Tensor]:
         """A batch for each of `parts`, which are row numbers on the CPU."""
         if self._resident is not None:
-            for part in parts:
-                rows = part.to(self.device, non_blocking=self.device.type == "cuda")
+            # One copy to the device for the whole epoch, since each would wait for it.
+            for rows in torch.cat([*parts]).to(self.device).split(list(map(len, parts))):
                 yield self._resident.index_select(0, rows).movedim(-1, 1)
         elif self.device.type == "cuda":
             yield from map(self._scale, self._prefetched(parts))
         else:
             yield from (self._scale(self._source.read(part.numpy())) for part in parts)
 
-    def _prefetched(self, parts: Iterable[Tensor]) -> Iterator[Tensor]:
+    def _prefetched(self, parts: Sequence[Tensor]) -> Iterator[Tensor]:
         """Reads each batch into pinned memory while the card works on the one before."""
         with ThreadPoolExecutor(1) as reader:
             ahead = None
@@ -84,10 +84,10 @@ class Batches:
 
     def epoch(self, generator: Generator | None) -> Iterator[tuple[Tensor, Tensor]]:
         """Shuffled and noisy with a `generator`; the same and clean each time without."""
-        for x in self._feed.batches(self._parts(generator) if self.count else ()):
+        for x in self._feed.batches(self._parts(generator)) if self.count else ():
             yield self._noise(x, generator) if self._noise and generator else x, x
 
-    def _parts(self, generator: Generator | None) -> Iterable[Tensor]:
+    def _parts(self, generator: Generator | None) -> Sequence[Tensor]:
         rows = self._rows
         if generator is not None:
             rows = rows[torch.randperm(len(rows), generator=generator, device="cpu")]
@@ -97,8 +97,8 @@ class Batches:
 class PositionBatches(Batches):
     """Positions drawn from all images at once. Those of one image are too alike to learn from."""
 
-    def _parts(self, generator: Generator | None) -> Iterable[Tensor]:
+    def _parts(self, generator: Generator | None) -> Sequence[Tensor]:
         generator, per_image = generator or Generator().manual_seed(0), self._feed.rows_per_sample
-        for _ in range(self.count):
-            draws = torch.randint(len(self) * per_image, (self._size,), generator=generator)
-            yield self._rows[draws // per_image] * per_image + draws % per_image
+        shape = (self.count, self._size)
+        draws = torch.randint(len(self) * per_image, shape, generator=generator, device="cpu")
+        return (self._rows[draws // per_image] * per_image + draws % per_image).unbind()

@@ -1,27 +1,45 @@
 """Choosing the device and the precision."""
 
+import functools
 import os
 
 import torch
 
+from skad._warn import warn
+
+_CPU = torch.device("cpu")
+
 
 def pick_device(wanted: str | torch.device, *, needs_float64: bool, strict: bool) -> torch.device:
     """The device to use. One that this machine lacks is an error if `strict`, else the CPU."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device = (accelerator or torch.device("cpu")) if wanted == "auto" else torch.device(wanted)
-    if device.type == "cpu" or (device.type == "mps" and needs_float64):
-        return torch.device("cpu")
-    count = (
-        torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
-    )
+    if wanted != "auto" and torch.device(wanted).type == "cpu":
+        return _CPU
+    present = torch.accelerator.current_accelerator(check_available=True) or _CPU
+    device = present if wanted == "auto" else torch.device(wanted)
+    is_unsuited = device.type == "mps" and needs_float64
+    if is_unsuited or (wanted == "auto" and device.type not in ("cuda", "mps")):
+        return _CPU
+    count = torch.accelerator.device_count() if present.type == device.type else 0
     if (device.index or 0) >= count:
         if strict:
             raise ValueError(f"device={wanted!r} is not available on this machine.")
-        return torch.device("cpu")
+        return _CPU
     if device.index is None:
-        # Under torchrun, each process takes its own card.
-        return torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)) % count)
-    return device
+        current = torch.cuda.current_device() if device.type == "cuda" else 0
+        # Under a launcher, each process takes its own card.
+        device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", current)) % count)
+    return device if (strict and wanted != "auto") or _works(device) else _CPU
+
+
+@functools.cache
+def _works(device: torch.device) -> bool:
+    """torch also reports cards that are too old for its kernels."""
+    try:
+        torch.ones(1, dtype=torch.float32, device=device).add_(1).item()
+    except RuntimeError as error:
+        warn(f"Using the CPU, since torch cannot run on {device}: {error}")
+        return False
+    return True
 
 
 def has_bfloat16(device: torch.device) -> bool:

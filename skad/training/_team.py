@@ -29,11 +29,13 @@ class Team:
         # A search's workers inherit the launcher's variables, but were not launched by it.
         launched = "LOCAL_RANK" in os.environ and multiprocessing.parent_process() is None
         if launched and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+        if not dist.is_initialized():
+            return cls()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # where NCCL gathers
+        return cls(dist.get_rank(), dist.get_world_size())
 
     @property
     def share(self) -> slice:

@@ -3,14 +3,18 @@
 Run it once for each new format version. The files of a released version are never rewritten.
 """
 
+import contextlib
+import tempfile
 from pathlib import Path
 
 import joblib
 import numpy as np
+import pandas as pd
+from PIL import Image
 
 from skad import ACBAutoencoder, CAEDetector, MultiHypothesisAE, SparseCAEDetector, VAEDetector
 from skad.detectors._storage import FORMAT_VERSION
-from tests.data import parts, rows, small_backbone
+from tests.data import parts, rows, small_backbone, timm_folder
 
 TINY = {"channels": (4,), "latent_dim": 3, "max_epochs": 10, "random_state": 0}
 KINDS = {
@@ -19,29 +23,44 @@ KINDS = {
     "hypotheses": MultiHypothesisAE(asymmetric=True, false_alarm_rate=0.1, **TINY),
     "bce": CAEDetector(loss="bce", **TINY),
     "vae": VAEDetector(**TINY),
+    "files": CAEDetector(**TINY),
     "table": CAEDetector(contamination=0.1, **TINY),
+    "frame": MultiHypothesisAE(normal_label="good", **TINY),
     "thesis": SparseCAEDetector(preset="thesis", image_size=16, **{**TINY, "channels": (4, 4)}),
-    "backbone-mean": CAEDetector(backbone=small_backbone(), image_size=24, **TINY),
-    "backbone-peak": ACBAutoencoder(
-        backbone=small_backbone(), pooling="peak", image_size=24, **TINY
-    ),
+    "module-mean": CAEDetector(backbone=small_backbone(), image_size=24, **TINY),
+    "module-peak": CAEDetector(backbone=small_backbone(), pooling="peak", image_size=24, **TINY),
+    "timm-mean": CAEDetector(backbone="test_vit", image_size=32, **TINY),
+    "timm-peak": CAEDetector(backbone="test_resnet", pooling="peak", image_size=32, **TINY),
 }
+LABELS = {"vae": np.zeros(60, int), "frame": ["good"] * 58 + ["bad"] * 2}
+
+
+def normal_samples(kind, n, seed):
+    return rows(n, seed) if kind in ("table", "frame") else parts(n, (18, 18), seed)
+
+
+def as_input(kind, X):
+    if kind == "files":
+        return list(map(Image.fromarray, X))
+    return pd.DataFrame(X, columns=list("abcdef")) if kind == "frame" else X
+
+
+def write(kind, detector, stem):
+    if kind.startswith("timm"):
+        (folder := Path(detector.backbone)).mkdir()
+        timm_folder(folder, detector.backbone)
+    detector.fit(as_input(kind, normal_samples(kind, 60, seed=0)), LABELS.get(kind))
+    joblib.dump(detector, f"{stem}.joblib", compress=3)
+    X = normal_samples(kind, 4, seed=1)
+    X[2:, 2:5] = 9  # two anomalies
+    methods = ("anomaly_score", "anomaly_map", "predict", "p_values", "encode")
+    methods = [name for name in methods if (kind, name) != ("thesis", "p_values")]
+    results = {name: getattr(detector, name)(as_input(kind, X)) for name in methods}
+    np.savez_compressed(stem, X=X, threshold=detector.threshold_, **results)
+
 
 if __name__ == "__main__":
-    for kind, detector in KINDS.items():
-        if kind == "table":
-            normal, X = rows(60), np.concatenate([rows(2, seed=1), 3 * rows(2, seed=2)])
-        else:
-            normal, X = parts(60, (18, 18)), parts(4, (18, 18), seed=1)
-            X[2:, 4:12, 4:12] = 255
-        detector.fit(normal, np.zeros(60, int) if kind == "vae" else None)
-        stem = Path(__file__).with_name(f"v{FORMAT_VERSION}-{kind}")
-        joblib.dump(detector, f"{stem}.joblib", compress=3)
-        np.savez_compressed(
-            stem,
-            X=X,
-            scores=detector.anomaly_score(X),
-            maps=detector.anomaly_map(X),
-            labels=detector.predict(X),
-            threshold=detector.threshold_,
-        )
+    here = Path(__file__).parent.resolve()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for kind, detector in KINDS.items():
+            write(kind, detector, here / f"v{FORMAT_VERSION}-{kind}")

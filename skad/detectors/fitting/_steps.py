@@ -1,6 +1,8 @@
 """One fit, step by step: read, hold out, screen, train, measure."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,7 @@ def fit_model(
     n_held_out = holdout_size(len(rows), design)
     seed = team.gather(int(check_random_state(design.random_state).randint(2**31)))[0]
 
-    with Intake(design, team) as intake:
+    with Intake(design, team) as intake, _without_autocast(device):
         intake.read(source, rows, previous.form if previous else None)
         if extractor := _extractor(design, intake.form, previous, device):
             intake.extract(extractor, device)
@@ -76,6 +78,13 @@ def fit_model(
         extractor=extractor,
     )
     return model, reference, net
+
+
+@contextmanager
+def _without_autocast(device: torch.device) -> Iterator[None]:
+    """The caller's would round the scaling and the errors."""
+    with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def _join_team(device: torch.device, n_rows: int) -> Team:
