@@ -26,6 +26,7 @@ from benchmarks.data import ham10000, mnist, table
 from skad import ACBAutoencoder, CAEDetector
 
 DEVICE = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+DEVICE = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE  # results are kept by it
 EPOCHS = {"28×28": 6, "128×128": 4, "table": 10, "thesis": 3}
 
 

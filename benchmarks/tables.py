@@ -1,6 +1,7 @@
 """ADBench's tables: skad against PyOD and scikit-learn, all with their defaults."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from pyod.models.knn import KNN
 from sklearn.ensemble import IsolationForest
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.common import SEEDS, Row, data_folder, resumable, show, timed
+from benchmarks.common import SEEDS, Row, data_folder, race, resumable, show, timed
 from benchmarks.data import Split, table, table_names
 from skad import CAEDetector, MultiHypothesisAE, SparseCAEDetector
 
@@ -45,6 +46,16 @@ def measure(data: Path, method: str, seed: int) -> list[Row]:
     return rows
 
 
+@resumable
+def one_row(data: Path) -> list[Row]:
+    split = table(data, "5_campaign", 0)
+    runners = {}
+    for method, make in METHODS.items():
+        model = make(0).fit(split.train)
+        runners[method] = partial(model.decision_function, split.test[:1])
+    return [{"method": name, "ms": 1000 * s} for name, s in race(5, 20, **runners).items()]
+
+
 if __name__ == "__main__":
     data = data_folder(__doc__)
     runs = pd.DataFrame([r for seed in SEEDS for m in METHODS for r in measure(data, m, seed)])
@@ -54,3 +65,4 @@ if __name__ == "__main__":
     show(
         "Mean AUC and total time", totals.droplevel(1).reset_index().to_dict("records"), ["method"]
     )
+    show("Scoring one row of 62 columns", one_row(data), digits=2)

@@ -1,6 +1,7 @@
 """A fitted detector as one ONNX graph."""
 
 import copy
+import json
 import os
 import warnings
 
@@ -16,7 +17,7 @@ from skad.detectors import AutoencoderDetector
 from skad.inputs import InputFormat, resize
 from skad.nn import Scaler
 
-_COARSEST_STEP = 0.02  # between two float32 numbers, in a column's standard deviations
+_COARSEST_STEP = 1e-3  # between two float32 numbers, in a column's standard deviations
 
 
 def to_onnx(
@@ -30,6 +31,7 @@ def to_onnx(
     Its input, `X`, is a float32 batch of any length, in the units and layout of training; for
     files, `(n, height, width, 3)`, or `(n, height, width)` if they were grey. Its outputs are
     `anomaly_score`, `label` (as from `predict`, but +1/-1 for strings) and `anomaly_map`.
+    For a table with a column that float32 would blur, `X` is float64, and a warning says so.
 
     Parameters
     ----------
@@ -41,18 +43,20 @@ def to_onnx(
     fitted_format(detector)
     import_extra("onnxscript", "onnx")
     graph = _Graph(detector, input_size).eval()
-    with warnings.catch_warnings(), atomic_path(path) as scratch:
+    with atomic_path(path) as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch's exporter, about its own insides
-        torch.onnx.export(
+        program = torch.onnx.export(
             graph,
             (graph.example,),
-            scratch,
             input_names=["X"],
             output_names=["anomaly_score", "label", "anomaly_map"],
             dynamic_shapes=({0: "n"},),
-            external_data=False,
             verbose=False,
         )
+        assert program is not None
+        if hasattr(detector, "feature_names_in_"):
+            program.model.metadata_props["columns"] = json.dumps(list(detector.feature_names_in_))
+        program.save(scratch, external_data=False)
 
 
 class _Graph(nn.Module):

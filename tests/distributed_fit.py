@@ -4,6 +4,8 @@ import os
 import sys
 
 import joblib
+import numpy as np
+import pytest
 import torch
 from skorch.callbacks import EarlyStopping
 
@@ -31,4 +33,8 @@ if __name__ == "__main__":
         CAEDetector(device="cpu", **thesis).fit(parts(21)),
         CAEDetector(device="cpu", contamination=0.1, callbacks=[EarlyStopping()]).fit(rows(301)),
     ]
+    order = np.random.default_rng(int(os.environ["RANK"])).permutation(40)
+    for X in (rows(40)[order], list(parts(40)[order]), torch.utils.data.Subset(parts(40), order)):
+        with pytest.raises(ValueError, match="same order"):
+            CAEDetector(device="cpu").fit(X)
     joblib.dump((detectors, images.read), f"{folder}/{os.environ['RANK']}.joblib")

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -163,3 +164,22 @@ def test_large_integers_score_as_the_same_floats():
     X = (rows(100) * 20).astype(np.int64) + 1_700_000_000
     scores = [CAEDetector(**QUICK).fit(table).anomaly_score(table) for table in (X, X / 1)]
     assert_array_equal(*scores)
+
+
+@pytest.mark.parametrize("constant", [0.001, 0.1, 7, -7])
+def test_a_change_in_a_constant_column_shows_in_any_units(constant):
+    detector = CAEDetector(random_state=0).fit(np.c_[rows(300), np.full(300, constant)])
+    same, changed = (np.c_[rows(100, seed=1), np.full(100, constant * k)] for k in (1, 1.1))
+    assert (detector.predict(same.astype(np.float32)) == 1).mean() > 0.8
+    assert (detector.predict(changed) == -1).all()
+
+
+@pytest.mark.parametrize("value", ["text", np.datetime64("2020-01-01")])
+def test_a_column_that_is_not_numeric_is_named(table, value):
+    with pytest.raises(ValueError, match=r"not numeric: \['when'\]"):
+        CAEDetector().fit(pd.DataFrame(table, columns=list("abcdef")).assign(when=value))
+
+
+def test_an_empty_list_is_called_empty(images):
+    with pytest.raises(ValueError, match="0 samples"):
+        CAEDetector(**QUICK).fit(images).predict([])

@@ -1,9 +1,11 @@
+import json
 import os
 import subprocess
 import sys
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from skorch.callbacks import EarlyStopping
@@ -80,3 +82,11 @@ def test_timestamps_keep_their_precision_and_no_torch_is_needed(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert_allclose(np.load(tmp_path / "scores.npy"), detector.anomaly_score(X), rtol=1e-4)
+
+
+def test_a_table_exports_quietly_with_its_column_names(table, tmp_path, recwarn):
+    frame = pd.DataFrame(table, columns=list("abcdeé"))
+    to_onnx(CAEDetector(**QUICK).fit(frame), tmp_path / "detector.onnx")
+    assert not [w for w in recwarn if w.category in (UserWarning, RuntimeWarning)]
+    metadata = onnxruntime.InferenceSession(tmp_path / "detector.onnx").get_modelmeta()
+    assert json.loads(metadata.custom_metadata_map["columns"]) == list(frame)

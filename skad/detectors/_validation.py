@@ -14,7 +14,7 @@ def open_first(detector: BaseEstimator, X: Any, all_normal: bool) -> Any:
     """Open the input of a new fit, and note its columns on `detector`."""
     source = open_input(X, all_normal=all_normal)
     if is_table(source):
-        return validate_data(detector, source, reset=True)
+        return _validate(detector, source, reset=True)
     vars(detector).pop("feature_names_in_", None)
     detector.n_features_in_ = getattr(source, "shape", (0, 0))[1]
     return source
@@ -31,9 +31,22 @@ def open_later(detector: BaseEstimator, X: Any, form: InputFormat, all_normal: b
             raise ValueError("The detector was fitted on a table, but X holds images.")
         return source
     if form.is_table or has_names:
-        return validate_data(detector, source, reset=False)
+        return _validate(detector, source, reset=False)
     # Images may be flat in one call and folded in the next, so their format checks them.
     return check_array(source)
+
+
+def _validate(detector: BaseEstimator, table: Any, reset: bool) -> np.ndarray:
+    try:
+        return validate_data(detector, table, reset=reset)
+    except (TypeError, ValueError) as error:
+        others = hasattr(table, "select_dtypes") and table.select_dtypes(exclude=["number", "bool"])
+        if others is False or others.empty:
+            raise
+        raise ValueError(
+            f"These columns are not numeric: {list(others.columns)[:10]}. Drop them, or encode "
+            "them in an earlier step of a Pipeline."
+        ) from error
 
 
 def _is_one_valid_row(X: Any, form: InputFormat) -> bool:

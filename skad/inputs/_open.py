@@ -45,7 +45,9 @@ def open_input(X: Any, *, all_normal: bool = False) -> Any:
         )
     if isinstance(X, torch.Tensor):
         X = unwrap(X)
-    if isinstance(X, list) and X and all(isinstance(item, str) and len(item) == 1 for item in X):
+    if getattr(X, "shape", None) == (0,) or (isinstance(X, list | tuple) and not X):
+        raise ValueError("X has 0 samples, while a minimum of 1 is required.")
+    if isinstance(X, list) and all(isinstance(item, str) and len(item) == 1 for item in X):
         raise ValueError(
             "X is a list of single characters: a search has split a folder's name. "
             "Give it skad.list_images(folder) instead."

@@ -60,11 +60,11 @@ class Scaler(nn.Module):
     @classmethod
     def standardising(cls, moments: Moments) -> "Scaler":
         std = (moments.scatter / moments.count).sqrt()
-        return cls(moments.mean, 1 / torch.where(_varies(moments), std, 1.0))
+        return cls(moments.mean, 1 / torch.where(_varies(moments), std, _unit(moments.mean)))
 
     @classmethod
     def bounding(cls, low: Tensor, high: Tensor) -> "Scaler":
-        return cls((low + high) / 2, 2 / torch.where(high > low, high - low, 2.0))
+        return cls((low + high) / 2, 2 / torch.where(high > low, high - low, 2 * _unit(low)))
 
     @classmethod
     def whitening(cls, moments: Moments, floor: float) -> "Scaler":
@@ -97,6 +97,12 @@ class Scaler(nn.Module):
         x = x.movedim(1, -1).to(self.mean.dtype)
         unscaled = x @ self.weight.inverse() if self.weight.ndim == 2 else x / self.weight
         return (unscaled + self.mean).movedim(-1, 1)
+
+
+def _unit(constant: Tensor) -> Tensor:
+    """What stands for the spread of a constant, so that a change shows however small the units."""
+    is_zero = constant.abs() < 1e-6  # or what an earlier scaler's rounding has left of zero
+    return torch.where(is_zero, 1.0, (0.01 * constant.abs()).clamp(max=1))
 
 
 def _varies(moments: Moments) -> Tensor:

@@ -66,7 +66,7 @@ class Scorer(nn.Module):
     def _score(self, errors: Tensor) -> Tensor:
         # NaN comes from overflow on huge values, which are as anomalous as can be.
         largest = torch.finfo(torch.float32).max
-        return self.rule.score(errors).nan_to_num(largest, largest)
+        return self.rule.score(errors).nan_to_num(largest, largest, 0)
 
     def encode(self, features: Tensor) -> Tensor:
         return self.network.encode(self.scaler(features))[0].flatten(1)

@@ -20,6 +20,7 @@ from skad.detectors.fitting._holdout import choose_holdout, holdout_size
 from skad.detectors.fitting._identity import name_of_fit
 from skad.detectors.fitting._intake import Intake
 from skad.detectors.fitting._screening import without_suspects
+from skad.detectors.fitting._shares import check_shares
 from skad.detectors.fitting._trainer import Trainer
 from skad.inputs import InputFormat, Rows, is_table
 from skad.nn import Scorer
@@ -37,7 +38,8 @@ def fit_model(
     """Train on `rows` of `source`, from scratch or from `previous`, which stays as it is."""
     needs_float64 = is_table(source) and design.image_shape is None
     device = pick_device(design.device, needs_float64=needs_float64, strict=True)
-    team = _join_team(device, len(rows))
+    team = Team.join(device)
+    check_shares(team, source, rows, groups)
     n_held_out = holdout_size(len(rows), design)
     seed = team.gather(int(check_random_state(design.random_state).randint(2**31)))[0]
 
@@ -85,17 +87,6 @@ def _without_autocast(device: torch.device) -> Iterator[None]:
     """The caller's would round the scaling and the errors."""
     with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
         yield
-
-
-def _join_team(device: torch.device, n_rows: int) -> Team:
-    team = Team.join(device)
-    if len(set(team.gather(n_rows))) > 1:
-        raise ValueError("Every process must be given the same X; each reads its own share.")
-    if n_rows < 2 * team.size:
-        raise ValueError(
-            f"Training needs at least {2 * team.size} normal samples, but got {n_rows} sample(s)."
-        )
-    return team
 
 
 def _extractor(
