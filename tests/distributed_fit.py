@@ -1,7 +1,9 @@
 """The script that `test_distributed` starts with torchrun."""
 
+import atexit
 import os
 import sys
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -25,7 +27,13 @@ class Watched(torch.utils.data.Dataset):
         return self.images[row]
 
 
+def fail_if_gloo_still_runs():
+    if any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")):
+        os._exit(1)
+
+
 if __name__ == "__main__":
+    atexit.register(fail_if_gloo_still_runs)  # which runs last
     folder, images = sys.argv[1], Watched(parts(101))
     thesis = {"preset": "thesis", "channels": (4, 4), "image_size": 32, "max_epochs": 2}
     detectors = [

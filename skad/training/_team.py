@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TypeVar
 
 import numpy as np
@@ -29,6 +30,9 @@ class Team:
         # A search's workers inherit the launcher's variables, but were not launched by it.
         launched = "LOCAL_RANK" in os.environ and multiprocessing.parent_process() is None
         if launched and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            # Imported later, by DDP, it would keep the group in its default arguments. The group's
+            # threads would then outlive `destroy_process_group`, and can abort Python's exit.
+            import_module("torch.distributed.nn")
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         if not dist.is_initialized():

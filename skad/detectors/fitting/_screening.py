@@ -5,8 +5,10 @@ import numpy as np
 from skad.detectors.fitting._trainer import Trainer
 from skad.nn import ErrorRule, Scorer
 
-# The share of the rows that each round drops, in multiples of `contamination`.
-_SUSPECTS = (6, 6, 3, 2)
+# The share of the rows that a round drops, in multiples of `contamination`. Vectors lose more at
+# first: their anomalies often form a tight cluster, which a pilot would learn from a few members.
+_SUSPECTS, _FIRST_SUSPECT_VECTORS = 3, 6
+_PILOTS = 3
 
 
 def without_suspects(
@@ -27,7 +29,8 @@ def without_suspects(
 
     # An untrained network's output is about the mean.
     untrained = Scorer(None, *trainer.start(candidates), ErrorRule(pooling=trainer.design.pooling))
-    kept = best_by(untrained, _SUSPECTS[0])
-    for multiple in _SUSPECTS[1:]:
-        kept = best_by(trainer.pilot(kept, length=0.5), multiple)
+    is_dense = trainer.plan.architecture.kind == "dense"
+    kept = best_by(untrained, _FIRST_SUSPECT_VECTORS if is_dense else _SUSPECTS)
+    for _ in range(_PILOTS):
+        kept = best_by(trainer.pilot(kept), _SUSPECTS)
     return kept

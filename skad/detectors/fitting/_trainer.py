@@ -71,10 +71,10 @@ class Trainer:
         net.train(train, valid if held_out.any() else None, epochs)
         return net
 
-    def pilot(self, used: np.ndarray, length: float) -> Scorer:
-        """A throwaway fit, for `length` times the epochs, that users' callbacks do not see."""
+    def pilot(self, used: np.ndarray) -> Scorer:
+        """A throwaway fit, for half the epochs, that users' callbacks do not see."""
         (scaler, network), schedule = self.start(used), self._schedule(used)
-        schedule = replace(schedule, epochs=math.ceil(length * schedule.epochs))
+        schedule = replace(schedule, epochs=math.ceil(schedule.epochs / 2))
         train, _ = self._batches(scaler, schedule, used, np.zeros_like(used))
         self._net(network, schedule).train(train, None, schedule.epochs)
         return Scorer(None, scaler, network, self.plan.rule)
