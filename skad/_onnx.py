@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from skad._atomic import atomic_path
-from skad._evidence import fitted_format
 from skad._extras import import_extra
 from skad._warn import warn
 from skad.detectors import AutoencoderDetector
@@ -40,7 +39,11 @@ def to_onnx(
     input_size : (height, width), optional
         Size of the images that the graph takes. By default, that of the training images.
     """
-    fitted_format(detector)
+    if not isinstance(detector, AutoencoderDetector):
+        raise TypeError(
+            f"to_onnx takes a skad detector, not a {type(detector).__name__}. Of a search, pass "
+            "best_estimator_. A Pipeline's other steps cannot be exported."
+        )
     import_extra("onnxscript", "onnx")
     graph = _Graph(detector, input_size).eval()
     with atomic_path(path) as scratch, warnings.catch_warnings():

@@ -11,8 +11,8 @@ LAYERS = [
     {"_labels", "inputs", "nn"},
     {"training", "synthetic", "datasets", "model_selection"},
     {"detectors"},
-    {"_evidence"},
-    {"plot", "_onnx"},
+    {"_evidence", "_onnx"},
+    {"plot"},
     {"cli"},
     {"__init__", "__main__"},
 ]
