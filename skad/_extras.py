@@ -1,5 +1,6 @@
 """Optional dependencies."""
 
+import sys
 from importlib import import_module
 from types import ModuleType
 
@@ -9,7 +10,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
+        # This Python's own pip sees the installed skad, and so fetches only what the extra adds.
         raise ImportError(
             f"This needs {module}, from skad's '{extra}' extra. "
-            f'In a clone of skad, run: pip install ".[{extra}]"'
+            f'Run: {sys.executable} -m pip install "skad[{extra}]"'
         ) from error

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import os
 import warnings
 
@@ -45,6 +46,7 @@ def to_onnx(
             "best_estimator_. A Pipeline's other steps cannot be exported."
         )
     import_extra("onnxscript", "onnx")
+    logging.getLogger("torch.onnx._internal.exporter._registration").addFilter(_is_relevant)
     graph = _Graph(detector, input_size).eval()
     with atomic_path(path) as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch's exporter, about its own insides
@@ -60,6 +62,10 @@ def to_onnx(
         if hasattr(detector, "feature_names_in_"):
             program.model.metadata_props["columns"] = json.dumps(list(detector.feature_names_in_))
         program.save(scratch, external_data=False)
+
+
+def _is_relevant(record: logging.LogRecord) -> bool:
+    return "torchvision is not installed" not in record.getMessage()
 
 
 class _Graph(nn.Module):
