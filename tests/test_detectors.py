@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from skad import ACBAutoencoder, CAEDetector, MultiHypothesisAE, SparseCAEDetector, VAEDetector
 from skad.nn import ACB
 from tests.data import DETECTORS, QUICK, labelled_rows, parts, rows
+from tests.spies import TrainingRows
 
 VARIANTS = [
     *((detector, {"beta": 0.1} if detector is VAEDetector else {}) for detector in DETECTORS),
@@ -172,6 +173,14 @@ def test_a_change_in_a_constant_column_shows_in_any_units(constant):
     same, changed = (np.c_[rows(100, seed=1), np.full(100, constant * k)] for k in (1, 1.1))
     assert (detector.predict(same.astype(np.float32)) == 1).mean() > 0.8
     assert (detector.predict(changed) == -1).all()
+
+
+def test_a_rare_value_in_a_held_out_row_does_not_lift_the_threshold():
+    X, spy = np.c_[rows(300), np.full(300, 0.05)], TrainingRows()
+    held_out = ~spy.covers(CAEDetector(callbacks=[spy], **QUICK).fit(X), X)
+    usual = CAEDetector(**QUICK).fit(X).threshold_
+    X[held_out.argmax(), -1] = 1
+    assert CAEDetector(**QUICK).fit(X).threshold_ < 1.5 * usual
 
 
 @pytest.mark.parametrize("value", ["text", np.datetime64("2020-01-01")])

@@ -40,6 +40,11 @@ class Moments:
             self.high.maximum(other.high),
         )
 
+    @property
+    def varies(self) -> Tensor:
+        """False where the values differ by no more than rounding."""
+        return self.high - self.low > 1e-14 * self.mean.abs()
+
 
 class Scaler(nn.Module):
     """An affine map of the channel axis: `weight` is a matrix, or one factor for each channel."""
@@ -58,19 +63,20 @@ class Scaler(nn.Module):
             self.shift = nn.Buffer(-(mean @ weight).repeat(self.width), persistent=False)
 
     @classmethod
-    def standardising(cls, moments: Moments) -> "Scaler":
+    def standardising(cls, moments: Moments, unit: Tensor | float = 1.0) -> "Scaler":
+        """`unit` stands for the spread of a column that has none."""
         std = (moments.scatter / moments.count).sqrt()
-        return cls(moments.mean, 1 / torch.where(_varies(moments), std, _unit(moments.mean)))
+        return cls(moments.mean, 1 / torch.where(moments.varies, std, unit))
 
     @classmethod
-    def bounding(cls, low: Tensor, high: Tensor) -> "Scaler":
-        return cls((low + high) / 2, 2 / torch.where(high > low, high - low, 2 * _unit(low)))
+    def bounding(cls, low: Tensor, high: Tensor, unit: Tensor | float = 1.0) -> "Scaler":
+        return cls((low + high) / 2, 2 / torch.where(high > low, high - low, 2 * unit))
 
     @classmethod
     def whitening(cls, moments: Moments, floor: float) -> "Scaler":
         """Decorrelate, to a mean variance of 1. `floor` keeps empty directions from blowing up."""
         covariance = moments.scatter / moments.count
-        if not _varies(moments).any():
+        if not moments.varies.any():
             return cls(moments.mean, torch.eye(len(covariance)).to(covariance))
         variances, axes = torch.linalg.eigh(covariance)
         variances = variances.clamp(min=0)
@@ -97,14 +103,3 @@ class Scaler(nn.Module):
         x = x.movedim(1, -1).to(self.mean.dtype)
         unscaled = x @ self.weight.inverse() if self.weight.ndim == 2 else x / self.weight
         return (unscaled + self.mean).movedim(-1, 1)
-
-
-def _unit(constant: Tensor) -> Tensor:
-    """What stands for the spread of a constant, so that a change shows however small the units."""
-    is_zero = constant.abs() < 1e-6  # or what an earlier scaler's rounding has left of zero
-    return torch.where(is_zero, 1.0, (0.01 * constant.abs()).clamp(max=1))
-
-
-def _varies(moments: Moments) -> Tensor:
-    """False where the values differ by no more than rounding."""
-    return moments.high - moments.low > 1e-14 * moments.mean.abs()

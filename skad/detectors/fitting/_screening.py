@@ -5,10 +5,9 @@ import numpy as np
 from skad.detectors.fitting._trainer import Trainer
 from skad.nn import ErrorRule, Scorer
 
-# The share of the rows that a round drops, in multiples of `contamination`. Vectors lose more at
-# first: their anomalies often form a tight cluster, which a pilot would learn from a few members.
-_SUSPECTS, _FIRST_SUSPECT_VECTORS = 3, 6
-_PILOTS = 3
+# The share of the rows that each round drops, in multiples of `contamination`. Anomalous vectors
+# often form a tight cluster, which a network learns from a few members, so they lose more.
+_SUSPECT_VECTORS, _SUSPECT_IMAGES = (6, 3, 3, 3), (3, 3, 3, 3, 2)
 
 
 def without_suspects(
@@ -30,7 +29,8 @@ def without_suspects(
     # An untrained network's output is about the mean.
     untrained = Scorer(None, *trainer.start(candidates), ErrorRule(pooling=trainer.design.pooling))
     is_dense = trainer.plan.architecture.kind == "dense"
-    kept = best_by(untrained, _FIRST_SUSPECT_VECTORS if is_dense else _SUSPECTS)
-    for _ in range(_PILOTS):
-        kept = best_by(trainer.pilot(kept), _SUSPECTS)
+    first, *later = _SUSPECT_VECTORS if is_dense else _SUSPECT_IMAGES
+    kept = best_by(untrained, first)
+    for multiple in later:
+        kept = best_by(trainer.pilot(kept), multiple)
     return kept
