@@ -12,6 +12,7 @@ import joblib
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from joblib.externals.loky import get_reusable_executor
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 from sklearn.model_selection import GridSearchCV
@@ -99,23 +100,24 @@ def measure(kind: str, n: int) -> Row:
 
 
 @resumable
-def searches() -> list[Row]:
+def search(n_folds: int) -> Row:
     X, grid = generate("array", 1500, Path()), {"sparsity": [0.03, 0.1, 0.3]}
-    runs = [
-        ("n_jobs=1", "loky", 1),
-        ("n_jobs=2, starting its workers", "loky", 2),
-        ("n_jobs=2, again", "loky", 2),
-        ("n_jobs=2, on threads", "threading", 2),
-    ]
-    rows = []
-    for name, backend, n_jobs in runs:
-        search = GridSearchCV(SparseCAEDetector(random_state=0), grid, cv=2, n_jobs=n_jobs)
+    runs = {
+        "n_jobs=1": ("loky", 1),
+        "n_jobs=2, starting its workers": ("loky", 2),
+        "n_jobs=2, again": ("loky", 2),
+        "n_jobs=2, on threads": ("threading", 2),
+    }
+    row: Row = {"fits": 3 * n_folds + 1}
+    for name, (backend, n_jobs) in runs.items():
+        searcher = GridSearchCV(SparseCAEDetector(random_state=0), grid, cv=n_folds, n_jobs=n_jobs)
         with joblib.parallel_config(backend):
-            rows.append({"search": name, "s": timed(search.fit, X)[1]})
-    return rows
+            row[name] = timed(searcher.fit, X)[1]
+    get_reusable_executor().shutdown()  # or the next search would find its workers started
+    return row
 
 
 if __name__ == "__main__":
     runs = {f"{kind}, {n:,}": measure(kind, n) for kind, sizes in SIZES.items() for n in sizes}
     show("Seconds", pd.DataFrame(runs).reset_index(names="call").to_dict("records"))
-    show("Seconds for a search", searches(), digits=1)
+    show("Seconds for a search", [search(n_folds) for n_folds in (2, 6)], digits=1)
