@@ -40,11 +40,6 @@ class Moments:
             self.high.maximum(other.high),
         )
 
-    @property
-    def varies(self) -> Tensor:
-        """False where the values differ by no more than rounding."""
-        return self.high - self.low > 1e-14 * self.mean.abs()
-
 
 class Scaler(nn.Module):
     """An affine map of the channel axis: `weight` is a matrix, or one factor for each channel."""
@@ -63,20 +58,19 @@ class Scaler(nn.Module):
             self.shift = nn.Buffer(-(mean @ weight).repeat(self.width), persistent=False)
 
     @classmethod
-    def standardising(cls, moments: Moments, unit: Tensor | float = 1.0) -> "Scaler":
-        """`unit` stands for the spread of a column that has none."""
+    def standardising(cls, moments: Moments) -> "Scaler":
         std = (moments.scatter / moments.count).sqrt()
-        return cls(moments.mean, 1 / torch.where(moments.varies, std, unit))
+        return cls(moments.mean, 1 / torch.where(_varies(moments), std, _unit(moments.mean)))
 
     @classmethod
-    def bounding(cls, low: Tensor, high: Tensor, unit: Tensor | float = 1.0) -> "Scaler":
-        return cls((low + high) / 2, 2 / torch.where(high > low, high - low, 2 * unit))
+    def bounding(cls, low: Tensor, high: Tensor) -> "Scaler":
+        return cls((low + high) / 2, 2 / torch.where(high > low, high - low, 2 * _unit(low)))
 
     @classmethod
     def whitening(cls, moments: Moments, floor: float) -> "Scaler":
         """Decorrelate, to a mean variance of 1. `floor` keeps empty directions from blowing up."""
         covariance = moments.scatter / moments.count
-        if not moments.varies.any():
+        if not _varies(moments).any():
             return cls(moments.mean, torch.eye(len(covariance)).to(covariance))
         variances, axes = torch.linalg.eigh(covariance)
         variances = variances.clamp(min=0)
@@ -103,3 +97,17 @@ class Scaler(nn.Module):
         x = x.movedim(1, -1).to(self.mean.dtype)
         unscaled = x @ self.weight.inverse() if self.weight.ndim == 2 else x / self.weight
         return (unscaled + self.mean).movedim(-1, 1)
+
+
+def _unit(constant: Tensor) -> Tensor:
+    """What stands for the spread of a constant, so that a change shows however small the units.
+
+    Zero says nothing of the units. Nor does a negative value: it is mostly a rare category that an
+    earlier scaler has centred.
+    """
+    return torch.where(constant > 1e-6, (constant / 10).clamp(max=1), 1.0)
+
+
+def _varies(moments: Moments) -> Tensor:
+    """False where the values differ by no more than rounding."""
+    return moments.high - moments.low > 1e-14 * moments.mean.abs()

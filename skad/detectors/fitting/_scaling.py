@@ -4,9 +4,7 @@ import functools
 import math
 import operator
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from skad.detectors._plan import Plan
 from skad.inputs import InputFormat, Rows, Samples, read_chunks
@@ -30,34 +28,17 @@ def fit_scaler(plan: Plan, form: InputFormat, features: Samples, rows: Rows, tea
         step = round(len(rows) * math.prod(features.shape[1:]) / _POSITIONS) | 1
         while math.gcd(step, features.shape[2]) > 1:  # or some columns would never be met
             step += 2
-
-    def moments_of(rows: Rows) -> Moments:
-        parts = [
-            Moments.of(batch.movedim(1, -1).flatten(0, -2)[::step], plan.scaling)
-            for batch in read_chunks(features, rows)
-        ]
-        return functools.reduce(operator.add, team.gather(functools.reduce(operator.add, parts)))
-
-    moments = moments_of(rows)
-    unit = torch.ones_like(moments.mean)
-    if form.is_table and not moments.varies.all():
-        unit = _unit_of_constants(moments_of(np.arange(len(features))))
+    parts = [
+        Moments.of(batch.movedim(1, -1).flatten(0, -2)[::step], plan.scaling)
+        for batch in read_chunks(features, rows)
+    ]
+    moments = functools.reduce(operator.add, team.gather(functools.reduce(operator.add, parts)))
 
     if plan.scaling == "whitened":
         scaler = Scaler.whitening(moments, floor=0.05 if kind == "local" else 0.003)
     elif plan.scaling == "bounded":
-        scaler = Scaler.bounding(moments.low, moments.high, unit)
+        scaler = Scaler.bounding(moments.low, moments.high)
     else:
-        scaler = Scaler.standardising(moments, unit)
+        scaler = Scaler.standardising(moments)
     # A table's scores must not depend on the batch to 1e-7, which takes float64.
     return scaler if form.is_table else scaler.in_float32()
-
-
-def _unit_of_constants(of_all_rows: Moments) -> Tensor:
-    """A hundredth of a constant column's value, so that a change shows however small its units.
-
-    A column that varies in the held-out rows is no constant: they would lift the threshold.
-    """
-    size = of_all_rows.mean.abs()
-    is_zero = size < 1e-6  # or what an earlier scaler's rounding has left of zero
-    return torch.where(of_all_rows.varies | is_zero, 1.0, (0.01 * size).clamp(max=1))
