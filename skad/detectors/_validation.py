@@ -38,7 +38,9 @@ def open_later(detector: BaseEstimator, X: Any, form: InputFormat, all_normal: b
 
 def _validate(detector: BaseEstimator, table: Any, reset: bool) -> np.ndarray:
     try:
-        return validate_data(detector, table, reset=reset)
+        array = validate_data(detector, table, reset=reset)
+        # scikit-learn 1.6 lets the text columns of pandas 3 through.
+        return check_array(array) if array.dtype == object else array
     except (TypeError, ValueError) as error:
         others = hasattr(table, "select_dtypes") and table.select_dtypes(exclude=["number", "bool"])
         if others is False or others.empty:
