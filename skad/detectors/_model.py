@@ -51,12 +51,13 @@ class Model:
         unreadable = []
 
         def report(row: int, error: UnreadableImageError) -> None:
-            if on_unreadable is None:
-                raise error
+            assert on_unreadable is not None
             on_unreadable(error)
             unreadable.append(row)
 
-        errors = self.apply(lambda x: self.scorer(x).score, source, verbose, report)
+        errors = self.apply(
+            lambda x: self.scorer(x).score, source, verbose, on_unreadable and report
+        )
         errors = errors.astype(float, copy=False)
         errors[unreadable] = np.nan
         return errors

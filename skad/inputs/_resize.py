@@ -30,10 +30,8 @@ def _resize_lines(image: Tensor, count: int) -> Tensor:
     centres = (torch.arange(count, dtype=torch.float64, device="cpu")[:, None] + 0.5) * scale - 0.5
     lines = (centres - reach).floor() + 1 + torch.arange(math.ceil(2 * reach), device="cpu")
     weights = (1 - (lines - centres).abs() / reach).clamp(min=0) * (lines >= 0) * (lines < old)
-    weights, lines = (
-        (weights / weights.sum(1, keepdim=True)).float(),
-        lines.clamp(0, old - 1).long(),
-    )
+    weights = (weights / weights.sum(1, keepdim=True)).float()
+    lines = lines.clamp(0, old - 1).long()
     strips = [
         F.embedding_bag(lines, strip.float(), mode="sum", per_sample_weights=weights)
         for strip in image.flatten(1).split(max(1, _STRIP_VALUES // old), dim=1)

@@ -55,8 +55,8 @@ class Autoencoder(nn.Module):
         sample = code
         if log_variance is not None and generator is not None:
             noise = torch.randn(code.shape, generator=generator, dtype=code.dtype, device="cpu")
-            noise = noise.pin_memory().to(x.device, non_blocking=True) if x.is_cuda else noise
-            sample = code + noise.to(x.device) * (log_variance / 2).exp()
+            noise = noise.pin_memory() if x.is_cuda else noise
+            sample = code + noise.to(x.device, non_blocking=x.is_cuda) * (log_variance / 2).exp()
         return Output([self.decode(one, sample) for one in self.decoders], code, log_variance)
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -50,7 +50,7 @@ def _fold_chain(chain: nn.Module, halve: bool) -> nn.Sequential:
     for at, layer in enumerate(layers):
         if isinstance(layer, PatchConv2d | PatchConvTranspose2d):
             layers[at] = FrozenPatches(layer)
-        elif type(layer) in (nn.ReLU, nn.LeakyReLU):
+        elif isinstance(layer, nn.ReLU | nn.LeakyReLU):
             layer.inplace = True
     return _Chain(*layers)
 
