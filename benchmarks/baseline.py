@@ -49,8 +49,9 @@ class Baseline:
 
     def __init__(self, detector: Any) -> None:
         net = detector.net_
-        layers = [*net.module_.encoder, *net.module_.decoders[0]]
-        layers += [nn.Tanh()] * net.module_.architecture.bounded
+        [network] = net.module_.members
+        layers = [*network.encoder, *network.decoders[0]]
+        layers += [nn.Tanh()] * network.architecture.bounded
         self.net = NeuralNet(
             nn.Sequential(*map(_stock, layers)),
             nn.MSELoss,

@@ -7,6 +7,7 @@ from torch import Generator, Tensor, nn
 
 from skad import CAEDetector, SparseCAEDetector
 from skad.nn import ACB, Architecture, Autoencoder, Loss, Objective, Output
+from skad.views import View
 
 
 class CornerBlock(ACB):
@@ -24,8 +25,10 @@ class CornerBlock(ACB):
 
 
 class CornerAutoencoder(CAEDetector):
-    def _make_network(self, architecture: Architecture, generator: Generator) -> Autoencoder:
-        network = Autoencoder(architecture, generator)
+    def _make_network(
+        self, view: View, architecture: Architecture, generator: Generator
+    ) -> Autoencoder:
+        network = view.make_network(architecture, generator)
         for chain in (network.encoder, *network.decoders):
             for at, layer in enumerate(chain):
                 if min(getattr(layer, "kernel_size", [0])) >= 3:

@@ -25,7 +25,7 @@ __all__ = [
     "to_onnx",
 ]
 
-_SUBMODULES = ("datasets", "model_selection", "nn", "plot", "synthetic")
+_SUBMODULES = ("datasets", "metrics", "model_selection", "nn", "plot", "synthetic")
 _HOMES = {"list_images": "skad.inputs", "to_onnx": "skad._onnx"}
 
 

@@ -24,9 +24,9 @@ def fitted_format(detector: Any) -> InputFormat:
     return detector._fitted().form
 
 
-def oddness(detector: AutoencoderDetector, scores: np.ndarray) -> np.ndarray:
+def deviation(detector: AutoencoderDetector, scores: np.ndarray) -> np.ndarray:
     """Anomaly scores as the threshold ranks them: a two-sided one finds low scores odd too."""
-    return detector._threshold.oddness(scores)
+    return detector._threshold.deviation(scores)
 
 
 def bounds(detector: AutoencoderDetector) -> list[float]:
@@ -38,7 +38,7 @@ def bounds(detector: AutoencoderDetector) -> list[float]:
 
 def worst_rows(detector: AutoencoderDetector, scores: np.ndarray, count: int) -> np.ndarray:
     """The oddest rows first, without those that have no score."""
-    rows = np.argsort(-oddness(detector, scores), kind="stable")[:count]
+    rows = np.argsort(-deviation(detector, scores), kind="stable")[:count]
     return rows[~np.isnan(scores[rows])]
 
 
@@ -78,7 +78,7 @@ def pictures_and_maps(detector: AutoencoderDetector, X: Any) -> tuple[np.ndarray
 def reconstructed_pictures(detector: AutoencoderDetector, X: Any) -> np.ndarray | None:
     """Reconstructions as 8-bit RGB, or None if the detector reconstructs a backbone's features."""
     model = detector._fitted()
-    if model.scorer.backbone is not None:
+    if model.scorer.extractor.backbones:
         return None
     images = detector.reconstruct(X)
     if isinstance(open_input(X), Pictures):

@@ -1,6 +1,5 @@
 """A fitted detector as one ONNX graph."""
 
-import copy
 import json
 import logging
 import os
@@ -14,8 +13,9 @@ from skad._atomic import atomic_path
 from skad._extras import import_extra
 from skad._warn import warn
 from skad.detectors import AutoencoderDetector
-from skad.inputs import InputFormat, resize
-from skad.nn import Scaler
+from skad.inputs import InputFormat
+from skad.nn import Scaler, rescale
+from skad.views import roi_at
 
 _COARSEST_STEP = 1e-3  # between two float32 numbers, in a column's standard deviations
 
@@ -72,19 +72,18 @@ class _Graph(nn.Module):
     def __init__(self, detector: AutoencoderDetector, input_size: tuple[int, int] | None) -> None:
         super().__init__()
         model, coding = detector._fitted(), detector.coding_
-        self.scorer = copy.deepcopy(model.scorer).cpu()
+        self.scorer = model.scorer.for_export()
         self.threshold, self.form = detector._threshold, model.form
         numeric = not isinstance(coding.normal, str | bytes)
         labels = [coding.normal, coding.anomaly] if numeric else [1, -1]
         self.labels = nn.Buffer(torch.tensor(labels))
         if self.form.is_table:
-            self.example = _example_rows(self.scorer.scaler, input_size)
+            self.example = _example_rows(self.scorer.views[0].scaler, input_size)
             return
         self.example = _example_images(self.form, input_size)
         self.image_shape = self.form.images_in(self.example.numpy())[0].shape[1:]
-        size, working = self.image_shape[:2], self.form.working_shape
-        heat = self.scorer.explain(torch.zeros(1, *working, dtype=torch.float32))[1]
-        self.shrink, self.enlarge = _Resize(size, working[1:]), _Resize(heat.shape[1:], size)
+        roi = self.scorer.extractor.roi
+        self.inside = 1 if roi is None else roi_at(roi, self.image_shape[:2])
 
     def forward(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if self.form.is_table:
@@ -95,8 +94,8 @@ class _Graph(nn.Module):
                 images = X.reshape(-1, channels, height, width)
             else:
                 images = X.reshape(-1, height, width, channels).movedim(-1, 1)
-            score, heat = self.scorer.explain(self.shrink(images))
-            heat = self.enlarge(heat)
+            score, heat = self.scorer.explain(rescale(images, self.form.working_shape[1:]))
+            heat = rescale(heat, (height, width)) * self.inside
         label = self.labels[self.threshold.flags(score).long()]
         return score.float(), label, heat.float()
 
@@ -120,18 +119,3 @@ def _example_images(form: InputFormat, input_size: tuple[int, int] | None) -> Te
             raise ValueError(f"input_size must be (height, width), not {input_size!r}.")
         shape[form.channels_first : form.channels_first + 2] = input_size
     return torch.zeros(2, *shape, dtype=torch.float32)
-
-
-class _Resize(nn.Module):
-    """`resize` of the last two axes as matrix products, since ONNX antialiases differently."""
-
-    def __init__(self, before: tuple[int, ...], after: tuple[int, ...]) -> None:
-        super().__init__()
-        self.needed = tuple(before) != tuple(after)
-        self.rows, self.columns = (
-            nn.Buffer(resize(torch.eye(old, dtype=torch.float32)[None, None], (new, old))[0, 0])
-            for old, new in zip(before, after, strict=True)
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.rows @ x @ self.columns.T if self.needed else x

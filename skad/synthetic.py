@@ -18,6 +18,8 @@ _MOST_ROWS, _MOST_IMAGES = 10_000, 1000
 _PIXELS_AT_ONCE = 2**18
 _LARGEST_SIDE = 384
 
+Pairs = Iterator[tuple[np.ndarray, np.ndarray]]
+
 
 def make_anomalies(
     X: Any, *, image_shape: tuple[int, ...] | None = None, random_state: int = 0
@@ -54,25 +56,22 @@ def make_anomalies(
     else:
         source = check_array(source) if is_table(source) else source
         form = InputFormat.of_array(source, image_shape)
-    pairs = anomaly_batches(source, form, random_state, thin=False)
+    pairs = (row_anomalies if form.is_table else image_anomalies)(source, form, random_state, False)
     anomalies = np.concatenate([anomalies for _, anomalies in pairs])
     return anomalies if isinstance(source, Pictures) else anomalies.reshape(source.shape)
 
 
-def anomaly_batches(
-    source: Any, form: InputFormat, seed: int = 0, thin: bool = True
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Samples of an opened input beside their anomalies, whatever size a detector works at.
-
-    With `thin`, there are no more samples and pixels than an AUC needs.
-    """
+def row_anomalies(source: Any, form: InputFormat, seed: int = 0, thin: bool = True) -> Pairs:
+    """Rows of a table beside their anomalies. With `thin`, no more than an AUC needs."""
     rng = np.random.default_rng(seed)
-    n, most = len(source), _MOST_ROWS if form.is_table else _MOST_IMAGES
-    rows = np.sort(rng.choice(n, most, replace=False)) if thin and n > most else np.arange(n)
-    if form.is_table:
-        table = source[rows].astype(float)
-        yield table, _corrupt_rows(table, rng)
-        return
+    table = source[_some_rows(len(source), _MOST_ROWS if thin else None, rng)].astype(float)
+    yield table, _corrupt_rows(table, rng)
+
+
+def image_anomalies(source: Any, form: InputFormat, seed: int = 0, thin: bool = True) -> Pairs:
+    """As `row_anomalies`, whatever size a detector works at."""
+    rng = np.random.default_rng(seed)
+    rows = _some_rows(len(source), _MOST_IMAGES if thin else None, rng)
     size, channels_first = form.shape[1:], form.channels_first
     if not isinstance(source, Pictures):
         first, channels_first = form.images_in(source[:1])
@@ -89,6 +88,10 @@ def anomaly_batches(
             for batch in (images, _corrupt_images(images, rng))
         )
         yield normal, odd
+
+
+def _some_rows(n: int, most: int | None, rng: np.random.Generator) -> np.ndarray:
+    return np.sort(rng.choice(n, most, replace=False)) if most and n > most else np.arange(n)
 
 
 def _corrupt_rows(table: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -9,7 +9,7 @@ import joblib
 import numpy as np
 import pytest
 import torch
-from skorch.callbacks import EarlyStopping
+from skorch.callbacks import EarlyStopping, Freezer
 
 from skad import ACBAutoencoder, CAEDetector
 from tests.data import parts, rows
@@ -38,8 +38,9 @@ if __name__ == "__main__":
     thesis = {"preset": "thesis", "channels": (4, 4), "image_size": 32, "max_epochs": 2}
     detectors = [
         ACBAutoencoder(max_epochs=40, device="cpu", checkpoint_dir=folder).fit(images),
-        CAEDetector(device="cpu", **thesis).fit(parts(21)),
+        CAEDetector(device="cpu", callbacks=[Freezer("encoder*")], **thesis).fit(parts(21)),
         CAEDetector(device="cpu", contamination=0.1, callbacks=[EarlyStopping()]).fit(rows(301)),
+        CAEDetector(device="cpu", max_epochs=2).fit(parts(16, (40, 40))),
     ]
     order = np.random.default_rng(int(os.environ["RANK"])).permutation(40)
     for X in (rows(40)[order], list(parts(40)[order]), torch.utils.data.Subset(parts(40), order)):

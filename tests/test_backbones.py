@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import joblib
 import numpy as np
 import pytest
+import timm
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import roc_auc_score
@@ -21,12 +23,12 @@ class Counting(torch.nn.AvgPool2d):
     images = 0
 
     def forward(self, x):
-        Counting.images += len(x)
+        Counting.images += len(x) * bool(x.std((2, 3)).any())  # not the blank trial run
         return super().forward(x)
 
 
 @pytest.mark.parametrize("detector", DETECTORS)
-@pytest.mark.parametrize("pooling", ["mean", "peak"])
+@pytest.mark.parametrize("pooling", ["auto", "mean", "peak"])
 def test_every_detector_takes_a_module_and_leaves_it_alone(detector, pooling, images):
     module = small_backbone()
     fitted = detector(backbone=module, pooling=pooling, image_size=32, **QUICK).fit(images)
@@ -54,6 +56,7 @@ def test_features_are_computed_once(images, tmp_path):
     detector.set_params(memory=tmp_path)
     search = GridSearchCV(detector, {"sparsity": [0.1, 0.3, 1]}, scoring="roc_auc", cv=2)
     search.fit(images, np.resize([1, 1, 1, -1], len(images)))
+    search.best_estimator_.anomaly_map(images)
     assert Counting.images == len(images)
     assert_allclose(detector.fit(images).anomaly_score(images[:1]), plain, rtol=1e-5)
 
@@ -97,3 +100,64 @@ def test_the_automatic_backbones_find_a_scratch_and_score_offline(pooling, tmp_p
     offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=offline, check=True)
     assert_allclose(joblib.load(tmp_path / "out"), scores[:3], rtol=1e-3)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, power):
+        super().__init__()
+        self.power = power
+
+    def forward(self, x):
+        return torch.nn.functional.avg_pool2d(x, 4).abs() ** self.power
+
+
+def test_the_cache_tells_modules_apart_and_survives_damage(images, tmp_path):
+    def scores(power, memory):
+        detector = CAEDetector(backbone=Scaled(power), pooling="mean", memory=memory, **QUICK)
+        return detector.fit(images[:6]).anomaly_score(images[:6])
+
+    scores(1, tmp_path)
+    assert_allclose(scores(2, tmp_path), scores(2, None), rtol=1e-4)
+    for at, path in enumerate(tmp_path.rglob("output.pkl")):
+        path.write_bytes(path.read_bytes()[: at * 20])
+    assert_allclose(scores(2, tmp_path), scores(2, None), rtol=1e-4)
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_transformer_sees_the_edges(own, tmp_path):
+    backbone = torch.nn.Conv2d(3, 8, 16, stride=16) if own else timm_folder(tmp_path, "test_vit")
+    X = parts(6, (39, 39))
+    detector = CAEDetector(backbone=backbone, pooling="peak", image_size=39, **QUICK).fit(X)
+    marked = X.copy()
+    marked[:3, -3:], marked[3:, :, -3:] = 255, 255
+    assert (detector.anomaly_score(marked) > 1.05 * detector.anomaly_score(X)).all()
+
+
+def test_a_folders_model_args_are_kept(images, tmp_path):
+    path = timm_folder(tmp_path, "test_resnet") / "config.json"
+    path.write_text(
+        json.dumps({**json.loads(path.read_text()), "model_args": {"act_layer": "gelu"}})
+    )
+    detector = CAEDetector(backbone=tmp_path, pooling="peak", **QUICK).fit(images[:4])
+    backbone = pickle.loads(pickle.dumps(detector))._model.scorer.extractor.backbones[0]
+    model, x = (
+        timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval(),
+        torch.ones(1, 3, 64, 64),
+    )
+    expected = model.forward_intermediates(x, list(backbone.spec.layers), intermediates_only=True)
+    torch.testing.assert_close(backbone.network(x), expected)
+
+
+def test_a_swin_module_has_a_fixed_size_and_its_channels_last(images):
+    tiny = {"embed_dim": 12, "depths": (1, 1), "num_heads": (1, 1), "img_size": 56}
+    swin = timm.create_model(
+        "swin_tiny_patch4_window7_224", features_only=True, out_indices=(0, 1), **tiny
+    )
+    detector = CAEDetector(backbone=swin, pooling="peak", **QUICK).fit(images[:4])
+    assert detector._model.scorer.views[0].shape == (12 + 24, 14, 14)
+
+
+def test_a_size_that_a_module_cannot_take_is_named(images):
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 20 * 20, 4))
+    with pytest.raises(ValueError, match="fixed input size"):
+        CAEDetector(backbone=module).fit(images)

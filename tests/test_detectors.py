@@ -19,7 +19,7 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:A table has no kernel")
+@pytest.mark.filterwarnings("ignore:There is no kernel")
 @pytest.mark.parametrize(("detector", "params"), VARIANTS)
 @pytest.mark.parametrize("kind", ["table", "images"])
 def test_training_is_what_finds_the_anomalies(detector, params, kind):

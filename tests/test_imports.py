@@ -7,9 +7,11 @@ import skad
 
 # In the order of the data's flow. A part may import from earlier lines only.
 LAYERS = [
-    {"_atomic", "_extras", "_warn"},
-    {"_labels", "inputs", "nn"},
-    {"training", "synthetic", "datasets", "model_selection"},
+    {"_atomic", "_extras", "_warn", "_parameters"},
+    {"_labels", "inputs", "metrics"},
+    {"nn", "synthetic", "datasets", "model_selection"},
+    {"views"},
+    {"training"},
     {"detectors"},
     {"_evidence", "_onnx"},
     {"plot"},
@@ -27,7 +29,7 @@ def test_imports_follow_the_flow_of_data():
             assert other == part or (level[other] < level[part] and not inner), (path, other)
 
 
-def test_a_fit_loads_neither_the_compiler_nor_an_extra(tmp_path):
+def test_a_fit_loads_no_extra(tmp_path):
     script = (
         "import sys, numpy, skad; X = numpy.random.rand(30, 16, 16);"
         "[skad.ACBAutoencoder(max_epochs=1, checkpoint_dir='.', device='cpu').fit(X).score(X)"
@@ -36,4 +38,4 @@ def test_a_fit_loads_neither_the_compiler_nor_an_extra(tmp_path):
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert "skorch" in loaded.split()
-    assert not {"torch._dynamo", "timm", "matplotlib", "onnx"} & set(loaded.split())
+    assert not {"timm", "matplotlib", "onnx"} & set(loaded.split())

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,17 +12,17 @@ from skad.nn import (
     ACB,
     Architecture,
     Autoencoder,
-    ErrorRule,
     Loss,
     Moments,
     Objective,
     Output,
     Scaler,
-    Scorer,
+    blur,
     fold_acb,
     to_acb,
 )
-from skad.nn._error import smooth
+from skad.nn._autoencoder import KeepLargest
+from skad.views import VIEWS
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 
@@ -76,36 +78,33 @@ def test_any_cnn_takes_blocks_and_gives_them_back():
 
 
 @seeded
-@given(
-    st.integers(1, 40), st.integers(1, 40), st.integers(1, 4), st.sampled_from(["pyramid", "local"])
-)
-def test_the_network_fits_any_image(height, width, channels, kind):
-    network = Autoencoder(
-        Architecture(kind, (channels, height, width), (4, 6), 5), torch.Generator()
-    )
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 4))
+def test_the_network_fits_any_image(height, width, channels):
+    network = Autoencoder(Architecture((channels, height, width), (4, 6), 5), torch.Generator())
     x = torch.randn(2, channels, height, width)
     assert network(x).reconstructions[0].shape == x.shape
 
 
 def test_patch_layers_are_convolutions():
-    network = Autoencoder(Architecture("pyramid", (3, 8, 12), (4,), 5), torch.Generator())
+    network = Autoencoder(Architecture((3, 8, 12), (4,), 5), torch.Generator())
     down, up = network.encoder[0], network.decoders[0][-1]
     x = torch.randn(2, 3, 8, 12)
     assert_close(down(x), F.conv2d(x, down.weight, down.bias, stride=4))
     assert_close(up(down(x)), F.conv_transpose2d(down(x), up.weight, up.bias, stride=4))
 
 
-@pytest.mark.parametrize(("kind", "shape"), [("pyramid", (3, 39, 39)), ("dense", (7,))])
+@pytest.mark.parametrize(("kind", "shape"), [("PixelView", (3, 39, 39)), ("TableView", (7,))])
 def test_scoring_folds_blocks_and_batch_norm_exactly(kind, shape):
-    design = Architecture(kind, shape, (4, 6), 5, asymmetric=True, batch_norm=True, n_hypotheses=2)
+    design = Architecture(shape, (4, 6), 5, asymmetric=True, batch_norm=True, n_hypotheses=2)
     network = randomise(Autoencoder(design, torch.Generator())).double().eval()
-    scaler = Scaler(torch.zeros(shape[0]).double(), torch.ones(shape[0]).double())
-    scorer = Scorer(None, scaler, network, ErrorRule())
-    assert not any(isinstance(m, ACB | nn.BatchNorm1d | nn.BatchNorm2d) for m in scorer.modules())
+    view = VIEWS[kind](shape=shape, plain=True)
+    view.scaler = Scaler(torch.zeros(shape[0]).double(), torch.ones(shape[0]).double())
+    view.adopt(network)
+    assert not any(isinstance(m, ACB | nn.BatchNorm1d | nn.BatchNorm2d) for m in view.modules())
     x = torch.randn(5, *shape).double()
     errors = torch.stack([(r - x).square().flatten(1).mean(1) for r in network(x).reconstructions])
-    assert_close(scorer(x).score, errors.amin(0))
-    assert_close(scorer(x).winner, errors.argmin(0))
+    assert_close(view.pool(view(x)), errors.amin(0))
+    assert_close(view.winner(x), errors.argmin(0))
 
 
 def test_the_loss_is_the_mean_squared_error_plus_the_mean_activation():
@@ -133,7 +132,7 @@ def test_the_winner_takes_most_of_the_gradient():
 @given(st.integers(1, 59))
 def test_whitening_from_merged_batches(cut):
     x = (torch.randn(60, 3) @ torch.tensor([[3.0, 2, 1], [0, 1, 1], [0, 0, 1]]) + 50).double()
-    scaler = Scaler.whitening(Moments.of(x[:cut], "whitened") + Moments.of(x[cut:], "whitened"), 0)
+    scaler = Scaler.whitening(Moments.of(x[:cut], True) + Moments.of(x[cut:], True), 0)
     assert_close(scaler(x).T.cov(correction=0), torch.eye(3).double())
     assert_close(scaler.inverse(scaler(x)), x)
 
@@ -142,6 +141,7 @@ def test_whitening_from_merged_batches(cut):
 @given(st.integers(1, 130), st.integers(1, 130))
 def test_smoothing_keeps_the_mean(height, width):
     errors = torch.rand(2, height, width)
+    smooth = functools.partial(blur, sigma=height / 20)
     assert_close(smooth(errors).mean((1, 2)), errors.mean((1, 2)))
     assert smooth(errors).min() >= 0
 
@@ -150,8 +150,21 @@ def test_smoothing_keeps_the_mean(height, width):
 @given(st.integers(16, 40), st.integers(16, 40), st.integers(1, 3))
 def test_the_folded_halving_is_a_mean_over_blocks(height, width, n_hypotheses):
     shape = (2, height, width)
-    architecture = Architecture("pyramid", shape, (4, 4), 3, n_hypotheses=n_hypotheses)
+    architecture = Architecture(shape, (4, 4), 3, n_hypotheses=n_hypotheses)
     network, x = Autoencoder(architecture, torch.Generator()), torch.randn(3, *shape)
-    scorer = Scorer(None, Scaler(torch.zeros(2), torch.ones(2)), network, ErrorRule(halve=True))
+    view = VIEWS["PixelView"](shape=shape)
+    view.scaler = Scaler(torch.zeros(2), torch.ones(2))
+    view.adopt(network)
+    contrast = (F.avg_pool2d(x, 2, ceil_mode=True).var((2, 3), correction=0).mean(1) + 0.05).sqrt()
     residuals = [F.avg_pool2d(x - r, 2, ceil_mode=True) for r in network(x).reconstructions]
-    assert_close(scorer(x).score, torch.stack(residuals).square().mean((2, 3, 4)).amin(0))
+    assert_close(
+        view.pool(view(x)) * contrast, torch.stack(residuals).square().mean((2, 3, 4)).amin(0)
+    )
+
+
+@seeded
+@given(st.integers(1, 20))
+def test_a_wide_code_keeps_only_its_largest_units(count):
+    x = torch.randn(5, 64)
+    code = KeepLargest(count)(x)
+    assert ((code > 0) == (x >= x.sort().values[:, -count, None])).all()

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from numpy.testing import assert_array_equal
 from sklearn.base import clone
 from skorch.callbacks import Callback, EarlyStopping, LRScheduler
@@ -36,13 +35,12 @@ def fit_and_die(folder):
 
 
 def die_while_writing(folder):
-    def save(state, file, real=torch.save):
-        real(state, file)
-        if state["n_epochs"] == 4:
-            file.truncate(100)
+    def fsync(descriptor):
+        if 4 in Epochs.seen:
+            os.ftruncate(descriptor, 100)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    torch.save = save
+    os.fsync = fsync
     fit(folder)
 
 
@@ -82,7 +80,7 @@ def test_a_resumed_fit_does_not_screen_again(table, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Epochs, "disaster", interrupt)
         detector.set_params(checkpoint_dir=tmp_path).fit(table)
-    monkeypatch.delattr("skad.detectors.fitting._trainer.Trainer.pilot")
+    monkeypatch.delattr("skad.training._trainer.Trainer.without_suspects")
     assert_array_equal(detector.fit(table).anomaly_score(table), expected)
 
 
@@ -113,3 +111,19 @@ def test_a_finished_fit_gives_its_result_again_and_a_diverged_one_its_error(tabl
     for _ in range(2):
         with pytest.raises(ValueError, match="diverged"):
             SparseCAEDetector(max_epochs=4, lr=100, checkpoint_dir=tmp_path).fit(table)
+
+
+def test_schedules_that_differ_only_in_a_function_share_no_checkpoint(table, tmp_path):
+    def decay(rate):
+        return lambda epoch: rate**epoch
+
+    functions = [
+        decay(0.5),
+        decay(0.6),
+        lambda epoch: 0.7**epoch,
+        lambda epoch: 0.8**epoch,
+    ]
+    for function in functions:
+        schedule = LRScheduler("LambdaLR", lr_lambda=function)
+        detector = VAEDetector(max_epochs=2, lr=0.01, callbacks=[schedule], checkpoint_dir=tmp_path)
+        assert detector.fit(table).history_[-1, "event_lr"] == 0.01 * function(1)

@@ -7,23 +7,25 @@ from pathlib import Path
 import joblib
 import numpy as np
 import pytest
+import skops.io
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from skorch.callbacks import LRScheduler
+from skorch.callbacks import EarlyStopping, LRScheduler
 
 from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector
-from tests.data import QUICK, small_backbone
-from tests.saved.write import KINDS, as_input, normal_samples
+from tests.data import QUICK, parts, small_backbone
+from tests.saved.write import as_input, normal_samples
 from tests.spies import TrainingRows
 
 SAVED = Path(__file__).with_name("saved")
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_detectors_saved_in_format_1_open_whole(kind):
-    detector, expected = joblib.load(SAVED / f"v1-{kind}.joblib"), np.load(SAVED / f"v1-{kind}.npz")
+@pytest.mark.parametrize("stem", sorted(path.stem for path in SAVED.glob("*.joblib")))
+def test_saved_detectors_of_every_format_open_whole(stem):
+    detector, expected = joblib.load(SAVED / f"{stem}.joblib"), np.load(SAVED / f"{stem}.npz")
+    kind = stem.partition("-")[2]
     X = as_input(kind, expected["X"])
     assert_allclose(detector.anomaly_score(X), expected["anomaly_score"], rtol=1e-4)
     assert_array_equal(detector.predict(X), expected["predict"])
@@ -42,7 +44,7 @@ def test_detector_pipeline_and_search_open_in_a_new_process(table, tmp_path):
     search = GridSearchCV(detector, {"sparsity": [0.1, 1]}, cv=2)
     pipeline = make_pipeline(StandardScaler(), CAEDetector(**QUICK))
     models = [model.fit(table) for model in (detector, pipeline, search)]
-    detector.set_params(device="cuda:7")  # as if trained on a card that is not there
+    detector.set_params(device="cuda:7")  # as if trained on a GPU that is not there
     joblib.dump((models, table), tmp_path / "in")
     script = (
         "import joblib; models, X = joblib.load('in', mmap_mode='r');"
@@ -56,7 +58,9 @@ def test_the_file_holds_weights_once_and_no_torch_object(images):
     detector = ACBAutoencoder(**QUICK).fit(images)
     data = pickle.dumps(detector)
     words = {arg for _, arg, _ in pickletools.genops(data) if isinstance(arg, str)}
-    assert {w for w in words if w.startswith(("torch", "skorch", "skad"))} == {"skad.detectors"}
+    assert {w for w in words if w.startswith(("torch", "skorch", "skad"))} == {
+        ACBAutoencoder.__module__
+    }
     assert len(data) < 1.05 * sum(p.nbytes for p in detector.net_.module_.parameters())
     loaded = pickle.loads(data)
     assert loaded.history_[:, "train_loss"] == loaded.net_.history[:, "train_loss"]
@@ -105,3 +109,40 @@ def test_a_newer_format_is_refused_by_name(table, monkeypatch):
         data = pickle.dumps(CAEDetector(**QUICK).fit(table))
     with pytest.raises(ValueError, match=r"format version 99.*Upgrade skad"):
         pickle.loads(data)
+
+
+def test_skops_sees_all_that_a_file_holds(tmp_path):
+    X = parts(20, (40, 40))
+    detector = SparseCAEDetector(callbacks=[EarlyStopping(patience=7)], roi=np.tri(8), **QUICK)
+    detector.fit(X).set_params(memory=joblib.Memory(tmp_path))
+    data = skops.io.dumps(detector)
+    assert not any(isinstance(value, bytes) for value in detector.__getstate__().values())
+    unknown = skops.io.get_untrusted_types(data=data)
+    assert set(unknown) == {f"{SparseCAEDetector.__module__}.SparseCAEDetector", "builtins.print"}
+    loaded = skops.io.loads(data, trusted=unknown)
+    assert_array_equal(loaded.anomaly_score(X), detector.anomaly_score(X))
+    assert (loaded.callbacks[0].patience, loaded.memory) == (7, str(tmp_path))
+
+
+class Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("name", ["callbacks", "memory"])
+def test_the_pickles_inside_a_version_1_file_run_no_code(name, tmp_path, monkeypatch):
+    states = []
+    with monkeypatch.context() as patch:
+        patch.setattr(CAEDetector, "__setstate__", lambda self, state: states.append(state))
+        joblib.load(SAVED / "v1-table.joblib")
+    detector = CAEDetector()
+    with pytest.warns(UserWarning, match=f"without its {name}"):
+        detector.__setstate__({**states[0], name: pickle.dumps(Touches(tmp_path / "ran"))})
+    assert not (tmp_path / "ran").exists()
+
+    usual = {"callbacks": [EarlyStopping(patience=7)], "memory": joblib.Memory(tmp_path)}
+    detector.__setstate__({**states[0], **{k: pickle.dumps(v) for k, v in usual.items()}})
+    assert (detector.callbacks[0].patience, detector.memory) == (7, str(tmp_path))

@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from skad import CAEDetector
 from skad.detectors._threshold import Rule, Threshold
-from tests.data import QUICK, labelled_rows, rows
+from tests.data import QUICK, labelled_rows, parts, rows
 from tests.spies import TrainingRows
 
 
@@ -50,10 +50,9 @@ def test_the_threshold_moves_without_training(table):
 
 def test_ten_samples_give_a_usable_threshold(digits):
     zeros, X, y = digits
-    with pytest.warns(UserWarning, match="10 normal samples"):
-        detector = CAEDetector(random_state=0).fit(zeros[::12])
+    detector = CAEDetector(random_state=0).fit(zeros[::12])
     flagged = detector.predict(X) == -1
-    assert flagged[y == 1].mean() < 0.5
+    assert flagged[y == 1].mean() < 0.25
     assert flagged[y == -1].mean() > 0.9
 
 
@@ -67,8 +66,8 @@ def test_groups_that_leave_too_few_held_out_rows_are_noticed(table):
 
 def test_too_few_to_hold_out_uses_training_errors(table):
     with pytest.warns(UserWarning, match="training errors"):
-        detector = CAEDetector(**QUICK).fit(table[:5])
-    assert_allclose(detector.error_mean_, detector.anomaly_score(table[:5]).mean())
+        detector = CAEDetector(**QUICK).fit(table[:3])
+    assert_allclose(detector.error_mean_, detector.anomaly_score(table[:3]).mean())
     with pytest.raises(ValueError, match="held-out"):
         detector.p_values(table)
 
@@ -92,9 +91,9 @@ def test_the_false_alarm_rate_holds_on_unseen_rows():
 
 
 def test_too_few_samples_for_the_rate_says_how_many(table):
-    with pytest.raises(ValueError, match=r"at least 99 .* 198 in all"):
-        CAEDetector(false_alarm_rate=0.01).fit(table)
-    detector = CAEDetector(false_alarm_rate=0.01, **QUICK).fit(rows(198))
+    with pytest.raises(ValueError, match=r"at least 99 .* has 98"):
+        CAEDetector(false_alarm_rate=0.01).fit(table[:98])
+    detector = CAEDetector(false_alarm_rate=0.01, **QUICK).fit(rows(99, seed=1))
     assert detector.p_values(table + 50).tolist() == [0.01] * len(table)
     before = detector.threshold_
     with pytest.raises(ValueError, match="at least 99"):
@@ -104,7 +103,8 @@ def test_too_few_samples_for_the_rate_says_how_many(table):
 
 def test_best_f1(table):
     X, broken = labelled_rows()
-    detector = CAEDetector(**QUICK).fit(table).calibrate(X, broken, best_f1=True)
+    detector = CAEDetector(false_alarm_rate=0.1, **QUICK).fit(rows(120, seed=7))
+    assert detector.calibrate(X, broken, best_f1=True).false_alarm_rate is None
     errors = detector.anomaly_score(X)
     best = max(f1_score(broken, errors >= level) for level in errors)
     assert f1_score(broken, detector.predict(X) == -1) == pytest.approx(best)
@@ -144,13 +144,83 @@ def test_groups_reach_the_detector_through_routing(table):
     assert_allclose(result["estimator"][0][-1].p_values(table[:1] + 99), 1 / 31)
 
 
-def test_one_odd_sample_that_sets_the_threshold_is_pointed_out(table):
-    detector = CAEDetector(**QUICK).fit(table)
-    table[0] += 100
-    with pytest.warns(UserWarning, match="One of the 120 normal samples"):
-        detector.calibrate(table)
+@pytest.mark.parametrize("rate", [None, 0.05])
+def test_a_gross_outlier_is_named_and_has_no_say(table, rate):
+    detector, fresh = CAEDetector(false_alarm_rate=rate, **QUICK).fit(table), rows(19, seed=1)
+    clean = detector.calibrate(fresh).threshold_
+    with pytest.warns(UserWarning, match="gross outliers.*row 19"):
+        detector.calibrate(np.r_[fresh, fresh[:1] + 100])
+    assert detector.threshold_ == pytest.approx(clean)
 
 
 def test_the_held_out_count_makes_the_rate_exact(table):
     detector = CAEDetector(false_alarm_rate=0.01, **QUICK).fit(rows(1800))
     assert detector.p_values(table[:1] + 50) == 1 / 200
+
+
+@pytest.mark.parametrize(
+    ("n", "broken", "value"), [(30, [3], 0), (80, [5, 60], 0), (130, [7], 255)]
+)
+def test_blank_frames_among_the_training_images_cost_nothing(n, broken, value):
+    X = parts(n, (16, 16))
+    clean = CAEDetector(max_epochs=20, random_state=0).fit(np.delete(X, broken, 0))
+    X[broken] = value
+    with pytest.warns(UserWarning, match=", ".join(f"row {row}" for row in broken)):
+        detector = CAEDetector(max_epochs=20, random_state=0).fit(X)
+    assert detector.threshold_ == pytest.approx(clean.threshold_, rel=0.25)
+
+
+def vectors(n, seed):
+    """Too many columns to learn from few rows, so that a network does best on those it has seen."""
+    return np.random.default_rng(seed).normal(size=(n, 60))
+
+
+@pytest.mark.parametrize(("copies", "noise"), [(2, 0), (5, 0.05), (3, 0.2)])
+@pytest.mark.parametrize("shape", [(60,), (6, 10)])
+def test_copies_stay_on_one_side(copies, noise, shape):
+    X = vectors(100, 0).repeat(copies, 0) + noise * vectors(100 * copies, 1)
+    X = np.random.default_rng(0).permutation(X).reshape(-1, *shape)
+    detector = CAEDetector(false_alarm_rate=0.05, max_epochs=40, random_state=0).fit(X)
+    assert (detector.predict(vectors(500, 2).reshape(-1, *shape)) == -1).mean() < 0.15
+
+
+def test_rows_that_recur_by_chance_are_no_copies():
+    X = np.random.default_rng(0).integers(2, size=(900, 4))
+    spy = TrainingRows()
+    detector = CAEDetector(callbacks=[spy], **QUICK).fit(X[:200])
+    assert spy.covers(detector, X).all()
+    assert detector.calibrate(X[200:]).p_values(X[:1] + 9) == 1 / 701
+
+
+@pytest.mark.parametrize("n", [5, 20])
+def test_every_one_of_a_few_samples_both_trains_and_sets_the_threshold(n):
+    rates = []
+    for seed in range(4):
+        X, spy = vectors(n, seed), TrainingRows()
+        detector = CAEDetector(callbacks=[spy], max_epochs=30, random_state=0).fit(X)
+        assert spy.covers(detector, X).all()
+        assert detector.p_values(X[:1] + 99) == 1 / (n + 1)
+        rates.append((detector.predict(vectors(200, 9)) == -1).mean())
+    assert np.mean(rates) < 0.15
+
+
+def test_calibrate_leaves_out_what_was_trained_on(images):
+    detector, fresh = CAEDetector(**QUICK).fit(images), parts(15, seed=1)
+    expected = detector.calibrate(fresh).threshold_
+    assert detector.calibrate(np.r_[images, fresh] / 1).threshold_ == pytest.approx(expected)
+    with pytest.raises(ValueError, match="trained on all but 3 of these 43"):
+        detector.calibrate(np.r_[images, fresh[:3]])
+
+
+def test_a_warm_start_keeps_the_threshold_trustworthy(images):
+    detector = CAEDetector(warm_start=True, **QUICK).fit(images)
+    with pytest.raises(ValueError, match="needs 20 that it has not"):
+        detector.fit(parts(8, seed=1))
+    assert detector.fit(np.r_[images, parts(8, seed=1)]).p_values(images[:1] * 0) == 1 / 49
+    assert detector.fit(parts(25, seed=2)).p_values(images[:1] * 0) == 1 / 26
+
+
+@pytest.mark.parametrize("tail", ["upper", "both"])
+def test_a_missing_score_is_never_normal(table, tail):
+    detector = CAEDetector(tail=tail, **QUICK).fit(table)
+    assert detector.is_anomalous([np.nan, None, detector.error_mean_]).tolist() == [1, 1, 0]

@@ -1,24 +1,30 @@
+import pickle
 import random
-import tracemalloc
+import subprocess
+import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from skorch import NeuralNet
 from skorch.callbacks import (
+    Callback,
     Checkpoint,
     EarlyStopping,
+    Freezer,
     GradientNormClipping,
+    LoadInitState,
     LRScheduler,
     PrintLog,
     ProgressBar,
 )
 
-from skad import CAEDetector, SparseCAEDetector, VAEDetector
-from tests.data import QUICK, parts, rows
+from skad import CAEDetector, MultiHypothesisAE, SparseCAEDetector, VAEDetector
+from tests.data import QUICK, parts, rows, small_backbone
 from tests.spies import Raise, TrainingRows
 
 
@@ -140,13 +146,20 @@ def test_streamed_batches_train_as_resident_ones_do(images, monkeypatch):
 
 
 def test_fit_makes_no_copy_of_its_images():
-    X = np.tile(parts(50, (64, 64)), (60, 1, 1, 1))
-    detector = CAEDetector(max_epochs=1, channels=(2,), latent_dim=2).fit(X[:50])
-    tracemalloc.start()
-    detector.fit(X)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < X.nbytes / 3
+    script = """if True:
+        import re, numpy, pathlib, skad
+        status = pathlib.Path("/proc/self/status")
+        peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1]) * 1024
+        X = numpy.random.default_rng(0).integers(256, size=(8000, 96, 96, 3), dtype="uint8")
+        detector = skad.CAEDetector(max_epochs=1, channels=(2,), latent_dim=2, pooling="mean")
+        detector.fit(X[:700])
+        before = peak()
+        detector.fit(X)
+        print((peak() - before) / X.nbytes)
+    """
+    if sys.platform != "linux":
+        pytest.skip("reads the peak memory from /proc")
+    assert float(subprocess.check_output([sys.executable, "-c", script])) < 0.5
 
 
 def test_a_warm_start_begins_a_users_schedule_again(table):
@@ -156,7 +169,7 @@ def test_a_warm_start_begins_a_users_schedule_again(table):
     assert rates[:3] == rates[3:]
 
 
-def test_a_card_that_torch_cannot_run_on_is_passed_over(table, monkeypatch):
+def test_a_gpu_that_torch_cannot_run_on_is_passed_over(table, monkeypatch):
     def ones(*args, device=None, real=torch.ones, **kwargs):
         if str(device).startswith("cuda"):
             raise RuntimeError("no kernel image is available")
@@ -167,4 +180,92 @@ def test_a_card_that_torch_cannot_run_on_is_passed_over(table, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 99)
     monkeypatch.setattr(torch, "ones", ones)
     with pytest.warns(UserWarning, match="cannot run on cuda:99"):
-        assert CAEDetector(**QUICK).fit(table).net_.device.type == "cpu"
+        assert CAEDetector(**QUICK).fit(table).net_.device == "cpu"
+
+
+@pytest.mark.parametrize("shape", [(6,), (3, 24, 24), (3, 48, 48)])
+def test_the_net_predicts_before_and_after_saving(shape):
+    X = rows(30) if len(shape) == 1 else parts(30, shape[1:])
+    detector = MultiHypothesisAE(**QUICK).fit(X)
+    batch = np.random.default_rng(0).normal(size=(5, *shape))
+    reconstruction, code = detector.net_.forward(batch)
+    assert (reconstruction.shape, len(code)) == (batch.shape, 5)
+    loaded = pickle.loads(pickle.dumps(detector))
+    for net in (detector.net_, loaded.net_):
+        assert_allclose(net.predict(batch.astype(np.float32)), reconstruction, atol=1e-5)
+
+
+def test_a_checkpoint_in_safetensors_restores_the_best_weights(tmp_path):
+    from safetensors.torch import load_file
+
+    checkpoint = Checkpoint(
+        dirname=tmp_path, f_optimizer=None, use_safetensors=True, load_best=True
+    )
+    detector = CAEDetector(callbacks=[checkpoint], **QUICK).fit(parts(20, (48, 48)))
+    torch.testing.assert_close(
+        load_file(tmp_path / "params.pt"), dict(detector.net_.module_.state_dict())
+    )
+
+
+class Rates(Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_batch_end(self, net, training, **kwargs):
+        self.seen += [net.optimizer_.param_groups[0]["lr"]] * training
+
+
+def test_the_rate_runs_its_course_after_a_loaded_state(table, tmp_path):
+    checkpoint, first, second = Checkpoint(dirname=tmp_path, monitor=None), Rates(), Rates()
+    CAEDetector(max_epochs=20, callbacks=[checkpoint, first]).fit(table)
+    resumed = CAEDetector(max_epochs=20, callbacks=[LoadInitState(checkpoint), second]).fit(table)
+    assert len(resumed.history_) == 40
+    assert second.seen == first.seen
+    assert first.seen[-1] < 0.01 * max(first.seen)
+
+
+def test_a_freezer_holds_for_its_own_fit_only(table):
+    def encoder(detector):
+        return torch.cat([p.detach().flatten() for p in detector.net_.module_.encoder.parameters()])
+
+    untrained = encoder(CAEDetector(lr=1e-30, **QUICK).fit(table))
+    detector = CAEDetector(callbacks=[Freezer("encoder*")], warm_start=True, **QUICK).fit(table)
+    assert encoder(detector).equal(untrained)
+    assert not encoder(detector.set_params(callbacks=None).fit(table)).equal(untrained)
+
+
+def test_early_stopping_gets_held_out_samples_or_an_error(images):
+    detector = CAEDetector(preset="thesis", channels=(4, 4), image_size=32, max_epochs=30)
+    detector.set_params(callbacks=[EarlyStopping(patience=1, threshold=0.9)])
+    assert len(detector.fit(images).history_) == 2
+    with pytest.raises(ValueError, match="monitors the held-out loss"):
+        detector.set_params(validation_fraction=0).fit(images)
+
+
+def test_progress_needs_no_console(table, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    monkeypatch.setattr(sys, "stdout", None)
+    assert len(CAEDetector(verbose=1, **QUICK).fit(table).predict(rows(300))) == 300
+
+
+def test_a_full_temporary_folder_is_named(images, monkeypatch):
+    if sys.platform != "linux":
+        pytest.skip("needs /dev/full")
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "r+b"))  # noqa: SIM115
+    with pytest.raises(OSError, match="TMPDIR") as caught:
+        CAEDetector(image_size=16).fit(images)
+    assert caught.value.filename == tempfile.gettempdir()
+
+
+@pytest.mark.parametrize(
+    ("params", "X"),
+    [
+        ({"image_size": 8}, rows(20)),
+        ({"roi": np.ones((2, 2))}, rows(20)),
+        ({"memory": "cache"}, parts(8)),
+        ({"error": "plain", "pooling": "mean", "backbone": small_backbone()}, parts(8)),
+    ],
+)
+def test_a_parameter_without_effect_says_so(params, X):
+    with pytest.warns(UserWarning, match=f"^{next(iter(params))} .*no effect"):
+        CAEDetector(**params, **QUICK).fit(X)

@@ -18,7 +18,7 @@ def run(args: Namespace) -> None:
     anomalies = list_images(args.anomalies) if args.anomalies else []
     check_output(args.output, normal + anomalies)  # it may replace the detector
 
-    if anomalies or args.params.keys() & _RULES:  # a new rule replaces the saved one
+    if args.params.keys() & _RULES:  # a new rule replaces the saved one
         detector.set_params(**{name: getattr(Parameters, name) for name in _RULES})
     detector.set_params(**args.params, verbose=int(not args.quiet))
     before = detector.threshold_

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from skad._evidence import oddness
+from skad._evidence import deviation
 from skad.detectors import AutoencoderDetector
 
 
@@ -53,4 +53,4 @@ class Findings:
         if not (anomalies.any() and self.is_normal.any()):
             return math.nan
         rows = anomalies | self.is_normal
-        return float(roc_auc_score(anomalies[rows], oddness(self.detector, self.scores[rows])))
+        return float(roc_auc_score(anomalies[rows], deviation(self.detector, self.scores[rows])))

@@ -61,7 +61,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     _quiet(parser)
     group = parser.add_argument_group("detector")
     _parameter(group, "--backbone", "a pretrained network: auto, a timm name or a folder", "NAME")
-    _parameter(group, "--pooling", "mean (default), or peak for small defects", "{mean,peak}")
+    _parameter(group, "--pooling", "auto (default), or only mean or peak", "{auto,mean,peak}")
     _parameter(group, "--image-size", "what images are resized to", "N|HxW", type=_size)
     _parameter(group, "--epochs", "passes over the images", "N", type=int, dest="max_epochs")
     _parameter(group, "--seed", "makes the fit repeatable", "N", type=int, dest="random_state")

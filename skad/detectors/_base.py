@@ -1,5 +1,6 @@
 """The scikit-learn contract, for all detectors."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,22 +15,21 @@ from sklearn.utils import column_or_1d
 from skorch.history import History
 
 from skad._labels import Coding, read_labels
+from skad._parameters import Parameters, check_parameters
 from skad._warn import warn
-from skad.detectors._explanations import MapSize, heat_maps, reconstructions
-from skad.detectors._model import Model
-from skad.detectors._parameters import check_parameters
-from skad.detectors._plan import Design
-from skad.detectors._storage import dump_state, load_state, rebuild_net
+from skad.detectors._inspection import Inspection, MapSize, explain, inspect_maps, reconstructions
+from skad.detectors._storage import dump_state, load_state
 from skad.detectors._threshold import Reference, Rule, Threshold
 from skad.detectors._validation import open_first, open_later
-from skad.detectors.fitting import fit_model
-from skad.inputs import Pictures, UnreadableImageError
-from skad.synthetic import anomaly_batches
-from skad.training import AutoencoderNet
+from skad.inputs import Pictures, Samples, UnreadableImageError, samples_in
+from skad.training import AutoencoderNet, Model, Recipe, fit_model, net_of, warn_of_outliers
+
+OnUnreadable = Callable[[UnreadableImageError], None] | None
+_FEWEST_LEFT = 10
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
+class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
     """The base of all detectors. A subclass says only how its network and loss differ.
 
     `X` is a table, an array of images, a folder, a sequence of paths or PIL images, or a torch
@@ -44,7 +44,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
     error_mean_, error_std_ : float
         μ and σ of the errors of the normal samples that set the threshold.
     mask_threshold_ : float
-        `defect_mask` marks what lies above it in `anomaly_map`.
+        In a flagged sample, `defect_mask` marks what lies above it in `anomaly_map`.
     coding_ : object
         Its `normal` and `anomaly` are the two labels that `predict` gives.
     image_size_ : (height, width) or None
@@ -54,12 +54,20 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
     n_features_in_ : int
         `X.shape[1]` in `fit`; for files, their height.
     net_ : skorch.NeuralNet
-        The net that did the training.
+        The net that did the training. Its `predict` reconstructs a scaled batch.
     """
 
     __metadata_request__fit = {"groups": True}  # noqa: RUF012 (scikit-learn's own convention)
     # `Pipeline.score` routes this even when it is None, and fails if no step knows of it.
     __metadata_request__score = {"sample_weight": None}  # noqa: RUF012
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Document the shared parameters in each detector, before its examples."""
+        super().__init_subclass__(**kwargs)
+        if cls.__doc__ and Parameters.__doc__:
+            own, heading, examples = inspect.cleandoc(cls.__doc__).partition("Examples\n---")
+            shared = inspect.cleandoc(Parameters.__doc__).partition("\n\n")[2]
+            cls.__doc__ = f"{own.rstrip()}\n\n{shared}\n\n{heading}{examples}"
 
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Train on the normal rows of `X`, and set the threshold.
@@ -87,14 +95,21 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
             if len(groups) != len(source):
                 raise ValueError(f"X has {len(source)} samples, but groups has {len(groups)}.")
             groups = column_or_1d(groups)[rows]
-        previous, history = (self._model, self.history_) if warm else (None, [])
-        self._model: Model
-        self._model, reference, self._net = fit_model(self, source, rows, groups, previous, history)
+        earlier = (
+            (self._model, self.history_, len(self._reference.errors)) if warm else (None, [], 0)
+        )
+        fit = fit_model(self, source, rows, groups, *earlier)
+        self._model: Model = fit.model
+        self._net: AutoencoderNet = fit.net
         self.coding_: Coding = known or coding
-        self.history_: History = History({**row, "batches": []} for row in self._net.history)
+        self.history_: History = History({**row, "batches": []} for row in fit.net.history)
         if isinstance(source, Pictures) and not warm:
             self.n_features_in_ = self._model.form.shape[1]
+        chosen, unseen = fit.split.reference, fit.split.is_unseen
+        reference, odd = Reference.of(fit.measures[chosen], Rule.of(self), unseen, fit.all_errors)
         self._set_thresholds(reference)
+        if not self.contamination:
+            warn_of_outliers(source, np.union1d(rows[fit.outliers], rows[chosen][odd]))
 
     def fit_predict(self, X: Any, y: Any = None, groups: Any = None) -> np.ndarray:
         """`fit`, then `predict` on the same `X`."""
@@ -106,16 +121,16 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
         Parameters
         ----------
         X_normal : optional
-            Normal samples that were not trained on. By default, the stored errors are used.
+            Normal samples, of which any that were trained on are left out. By default, the
+            stored errors are used.
         y : optional
             Labels, if `X_normal` also holds anomalies. Only its normal rows then set μ and σ.
         best_f1 : bool, default False
-            Take the threshold with the best F1 on `X_normal` and `y` instead.
+            Take the threshold with the best F1 on `X_normal` and `y`. It replaces the saved
+            rule: `n_sigma`, `false_alarm_rate` and `contamination` go back to their defaults.
         """
         model = self._fitted()
         check_parameters(self)
-        if best_f1 and (self.false_alarm_rate or self.contamination):
-            raise ValueError("best_f1 contradicts false_alarm_rate and contamination: unset them.")
         if X_normal is None:
             if y is not None or best_f1:
                 raise ValueError("y and best_f1 need the samples that the labels belong to.")
@@ -128,10 +143,22 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
             raise ValueError(f"calibrate needs at least 2 normal samples, not {is_normal.sum()}.")
         if best_f1 and is_normal.all():
             raise ValueError("best_f1 needs a y with at least one anomaly.")
-        errors, peaks = model.apply(model.scorer.measure, source, self.verbose).astype(float).T
-        self._set_thresholds(Reference(errors[is_normal], peaks[is_normal], unseen=True))
+        measures, trained = model.measure(self._samples(source), self.verbose)
+        rows = np.flatnonzero(is_normal & ~trained)
+        if len(rows) < min(is_normal.sum() / 2, _FEWEST_LEFT) or len(rows) < 2:
+            raise ValueError(
+                f"The detector was trained on all but {len(rows)} of these {is_normal.sum()} normal "
+                "samples, so their errors run low. Pass new ones, or none to use the stored errors."
+            )
+        rule = Rule(Parameters.n_sigma, self.tail, None, None) if best_f1 else Rule.of(self)
+        reference, odd = Reference.of(measures[rows], rule, unseen=True)
         if best_f1:
-            self.threshold_ = self._threshold.best_f1(errors, ~is_normal)
+            self.set_params(**vars(rule))
+        self._set_thresholds(reference)
+        if best_f1:
+            counted = ~(is_normal & trained)
+            self.threshold_ = self._threshold.best_f1(measures[counted, 0], ~is_normal[counted])
+        warn_of_outliers(source, rows[odd])
         return self
 
     def _set_thresholds(self, reference: Reference) -> None:
@@ -139,19 +166,24 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
         self._threshold, self.mask_threshold_ = reference.thresholds(Rule.of(self))
         self._reference: Reference = reference
 
-    def anomaly_score(
-        self, X: Any, *, on_unreadable: Callable[[UnreadableImageError], None] | None = None
-    ) -> np.ndarray:
+    def anomaly_score(self, X: Any, *, on_unreadable: OnUnreadable = None) -> np.ndarray:
         """The reconstruction error of each sample: higher for anomalies.
 
         With `on_unreadable`, a file that cannot be read is passed to it and scores NaN.
         """
-        return self._fitted().errors(self._open(X), self.verbose, on_unreadable)
+        return self._errors(self._open(X), self.verbose, on_unreadable)
+
+    def _errors(self, source: Any, verbose: int, on_unreadable: OnUnreadable = None) -> np.ndarray:
+        model, unreadable = self._fitted(), list[int]()
+        samples = self._samples(source, on_unreadable, unreadable)
+        errors = model.apply(model.scorer, samples, verbose).astype(float, copy=False)
+        errors[unreadable] = np.nan
+        return errors
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Higher for normal samples: minus the error, or minus its distance from μ if two-sided."""
         errors = self.anomaly_score(X)
-        return -self._threshold.oddness(errors)
+        return -self._threshold.deviation(errors)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The margin to the threshold, positive for the greater of the two labels."""
@@ -163,8 +195,8 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
         return self.coding_.labels(self.is_anomalous(errors))
 
     def is_anomalous(self, errors: Any) -> np.ndarray:
-        """Which of the values from `anomaly_score` the threshold flags."""
-        return self._fitted_threshold().flags(np.asarray(errors))
+        """Which of the values from `anomaly_score` the threshold flags. NaN is one of them."""
+        return self._fitted_threshold().flags(np.asarray(errors, float))
 
     def p_values(self, X: Any) -> np.ndarray:
         """The share of held-out normal samples that look at least as odd: a conformal p-value."""
@@ -177,21 +209,20 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
         model, source = self._fitted(), self._open(X, all_normal=y is None)
         is_normal = read_labels(y, len(source), self.normal_label, known=self.coding_)[0]
         if is_normal is None:
-            pairs = anomaly_batches(source, model.form)
-            errors = np.hstack([[model.errors(real), model.errors(made)] for real, made in pairs])
+            pairs = model.scorer.views[0].anomalies(source, model.form)
+            errors = np.hstack([[self._errors(part, 0) for part in pair] for pair in pairs])
             is_normal = np.repeat([True, False], errors.shape[1])
         elif is_normal.all() or not is_normal.any():
             message = "y has one class, so there is no AUC. Leave y out to use synthetic anomalies."
             warn(message, UndefinedMetricWarning)
             return math.nan
         else:
-            errors = model.errors(source, self.verbose)
-        return float(roc_auc_score(is_normal, -self._threshold.oddness(errors.ravel())))
+            errors = self._errors(source, self.verbose)
+        return float(roc_auc_score(is_normal, -self._threshold.deviation(errors.ravel())))
 
     def encode(self, X: Any) -> np.ndarray:
         """The latent code, one row for each sample."""
-        model = self._fitted()
-        return model.apply(model.scorer.encode, self._open(X), self.verbose)
+        return self._by_first_view("encode", self._open(X))
 
     def reconstruct(self, X: Any) -> np.ndarray:
         """The reconstruction, in the layout and units of `X`; of files, at `image_size_`."""
@@ -203,17 +234,53 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
         Maps have the size of an array's images, or for files, `image_size_`. `size` may give
         another, or be "input" for each file's own; files of mixed sizes then give a list.
         """
-        return heat_maps(self._fitted(), self._open(X), size)
+        return explain(self._fitted(), self._samples(self._open(X)), size, self.verbose)[1]
 
     def defect_mask(self, X: Any, size: MapSize = None) -> Any:
-        """Where `anomaly_map` rises above the usual peak of a normal sample's map."""
-        maps = self.anomaly_map(X, size)
-        if isinstance(maps, list):
-            return [errors > self.mask_threshold_ for errors in maps]
-        return maps > self.mask_threshold_
+        """Where the defects are: somewhere in each flagged sample, and nowhere in the others."""
+        return self.inspect(X, size).masks
+
+    def inspect(
+        self, X: Any, size: MapSize = "input", *, on_unreadable: OnUnreadable = None
+    ) -> Inspection:
+        """Scores, labels, p-values, heat maps, masks and regions, in one pass.
+
+        `size` is as in `anomaly_map`, and `on_unreadable` as in `anomaly_score`.
+        """
+        unreadable: list[int] = []
+        samples = self._samples(self._open(X), on_unreadable, unreadable)
+        scores, maps, sizes = explain(self._fitted(), samples, size, self.verbose)
+        scores[unreadable] = np.nan
+        for row in unreadable:
+            maps[row][:] = 0
+        flags, p_values = self.is_anomalous(scores), np.full(len(scores), np.nan)
+        if self._reference.unseen:
+            p_values = self._threshold.p_values(scores, self._reference.errors)
+            p_values[unreadable] = np.nan
+        names = getattr(self, "feature_names_in_", None)
+        found = inspect_maps(maps, sizes, flags & ~np.isnan(scores), self.mask_threshold_, names)
+        return Inspection(scores, self.coding_.labels(flags), p_values, maps, *found)
+
+    def _by_first_view(self, method: str, source: Any) -> np.ndarray:
+        model = self._fitted()
+        function = getattr(model.scorer.views[0], method)
+        samples = self._samples(source)
+        return model.apply(lambda x: function(model.scorer.features(x)[0]), samples, self.verbose)
 
     def _open(self, X: Any, all_normal: bool = False) -> Any:
         return open_later(self, X, self._fitted().form, all_normal)
+
+    def _samples(
+        self, source: Any, on_unreadable: OnUnreadable = None, rows: list[int] | None = None
+    ) -> Samples:
+        """With `on_unreadable`, the files that are passed to it are noted in `rows`."""
+
+        def report(row: int, error: UnreadableImageError) -> None:
+            assert on_unreadable is not None and rows is not None
+            on_unreadable(error)
+            rows.append(row)
+
+        return samples_in(source, self._model.form, on_unreadable and report)
 
     def _fitted(self) -> Model:
         if not self.__sklearn_is_fitted__():
@@ -230,7 +297,10 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
 
     @threshold_.setter
     def threshold_(self, value: float) -> None:
-        self._threshold = replace(self._fitted_threshold(), upper=float(value))
+        before = self._fitted_threshold()
+        self._threshold = replace(before, upper=float(value))
+        if 0 < before.upper < math.inf and 0 < value < math.inf:  # the masks move along
+            self.mask_threshold_ *= value / before.upper
 
     @property
     def offset_(self) -> float:
@@ -251,7 +321,9 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Design):
     @property
     def net_(self) -> AutoencoderNet:
         model = self._fitted()
-        return self._net if "_net" in vars(self) else rebuild_net(self, model, self.history_)
+        if "_net" in vars(self):
+            return self._net
+        return net_of(self, self._plans(model.scorer.views), model.network, self.history_)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)

@@ -4,31 +4,28 @@ import copy
 import functools
 import os
 import pickle
-from collections.abc import Callable
-from dataclasses import asdict
+import sys
+from dataclasses import asdict, fields
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
+from skorch.callbacks import Callback
 from skorch.history import History
 
 from skad._labels import Coding
 from skad._warn import warn
-from skad.detectors._features import Extractor
-from skad.detectors._model import Model
-from skad.detectors._plan import Design, make_schedule
-from skad.detectors._pretrained import rebuild_backbone
 from skad.detectors._threshold import Reference, Threshold
+from skad.detectors._version_1 import from_version_1
 from skad.inputs import InputFormat, ValueRange
-from skad.nn import Architecture, Backbone, BackboneSpec, ErrorRule, Scaler, Scorer
-from skad.training import AutoencoderNet, make_net, pick_device
+from skad.nn import Architecture, Backbone, BackboneSpec, Ensemble, Scaler
+from skad.training import Model, Recipe, pick_device, runs_in_bfloat16
+from skad.views import VIEWS, Extractor, Scorer, View, rebuild_backbone
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _RECORDS = {"coding_": Coding, "_reference": Reference, "_threshold": Threshold}
-# Only training needs these, so a lambda or a class of the training script must not block a file.
-_DISPENSABLE = ("callbacks", "memory")
 
 
 def dump_state(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -41,102 +38,147 @@ def dump_state(attributes: dict[str, Any]) -> dict[str, Any]:
         state["_model"] = _dump_model(state["_model"], on_cpu(state["_model"].user_backbone))
         state["history_"] = [dict(row) for row in state["history_"]]
         state.update({name: asdict(state[name]) for name in _RECORDS})
+        state["memory"] = getattr(state["memory"], "location", state["memory"])
+        state["callbacks"] = _dump_callbacks(state["callbacks"])
         # As text, a path opens on any system.
         state.update({n: os.fspath(v) for n, v in state.items() if isinstance(v, os.PathLike)})
-        state.update({name: _spare(pickle.dumps, name, state[name]) for name in _DISPENSABLE})
     return state
 
 
-def load_state(detector: Design, state: dict[str, Any]) -> dict[str, Any]:
+def load_state(detector: Recipe, state: dict[str, Any]) -> dict[str, Any]:
     """The attributes that `state` stands for. `detector` has its parameters already."""
-    attributes = dict(state)
-    if (saved_in := attributes.pop("format_version")) > FORMAT_VERSION:
+    state = dict(state)
+    if (saved_in := state.pop("format_version")) > FORMAT_VERSION:
         raise ValueError(
             f"This {type(detector).__name__} was saved in format version {saved_in}, but this "
             f"skad reads format versions up to {FORMAT_VERSION}. Upgrade skad."
         )
+    if saved_in == 1:
+        state = from_version_1(state)
+    elif "_model" in state:
+        state["callbacks"] = _load_callbacks(state["callbacks"])
     if "_model" in state:
         with torch.inference_mode(False):  # or the weights could never be trained again
-            attributes["_model"] = _load_model(detector, state["_model"])
-        attributes["history_"] = History(state["history_"])
-        attributes.update({name: record(**state[name]) for name, record in _RECORDS.items()})
-        attributes.update({name: _spare(pickle.loads, name, state[name]) for name in _DISPENSABLE})
-    return attributes
+            state["_model"] = _load_model(detector, state["_model"])
+        state["history_"] = History(state["history_"])
+        state.update({name: record(**state[name]) for name, record in _RECORDS.items()})
+    return state
 
 
-def rebuild_net(detector: Design, model: Model, history: History) -> AutoencoderNet:
-    """The net of a loaded detector: the weights and the history, with a new optimiser."""
-    plan = detector._plan(model.network.architecture.shape)
-    device = next(model.network.parameters()).device
-    schedule = make_schedule(detector, plan, len(model.trained), device)
-    loss = detector._make_loss(plan.objective)
-    return make_net(model.network, loss, schedule, device=device, history=history)
-
-
-def _spare(convert: Callable[[Any], Any], name: str, value: Any) -> Any:
-    try:
-        return None if value is None else convert(value)
-    except Exception as error:  # pickling runs other people's code
-        warn(f"The detector goes without its {name}, which only training uses: {error}")
+def _dump_callbacks(callbacks: Any) -> list[dict[str, Any]] | None:
+    """Each as its class's name and its attributes, so that a missing class blocks no file."""
+    if callbacks is None:
         return None
+    named = [item if isinstance(item, tuple) else (None, item) for item in callbacks]
+    saved = [
+        {
+            "name": name,
+            "class": (type(c).__module__, type(c).__qualname__),
+            "state": c.__getstate__(),
+        }
+        for name, c in named
+    ]
+    try:
+        if b"__main__" in pickle.dumps([entry["state"] for entry in saved]):
+            raise pickle.PicklingError("they hold something of the training script")
+    except Exception as error:  # pickling runs other people's code
+        warn(f"The detector goes without its callbacks, which only training uses: {error}")
+        return None
+    return saved
+
+
+def _load_callbacks(saved: list[dict[str, Any]] | None) -> list[Any] | None:
+    """Only from classes that are imported already, and without running any of their code."""
+    callbacks = []
+    for entry in saved or ():
+        module, name = entry["class"]
+        kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
+        if not (isinstance(kind, type) and issubclass(kind, Callback)):
+            warn(f"The detector goes without its callbacks, since {module}.{name} is not imported.")
+            return None
+        vars(callback := object.__new__(kind)).update(entry["state"] or {})
+        callbacks.append((entry["name"], callback) if entry["name"] else callback)
+    return None if saved is None else callbacks
 
 
 def _on_cpu(module: torch.nn.Module | None) -> torch.nn.Module | None:
-    """A user's module on a card would not open on a machine without one."""
+    """A user's module on a GPU would not open on a machine without one."""
     if module is None or all(value.is_cpu for value in module.state_dict().values()):
         return module
     return copy.deepcopy(module).cpu()
 
 
 def _dump_model(model: Model, module: torch.nn.Module | None) -> dict[str, Any]:
+    extractor = model.scorer.extractor
     return {
         "format": asdict(model.form),
-        "architecture": asdict(model.network.architecture),
-        "weights": _arrays(model.network),
-        "scaler": _arrays(model.scorer.scaler),
-        "rule": asdict(model.scorer.rule),
+        "structure": model.structure,
         "trained": model.trained,
-        "backbone": model.extractor and _dump_extractor(model.extractor, module),
+        "rows_recur": model.rows_recur,
+        "roi": extractor.roi,
+        "precision": extractor.precision,
+        "module": module,
+        "backbones": [_dump_backbone(backbone, module) for backbone in extractor.backbones],
+        "views": [_dump_view(view) for view in model.scorer.views],
+        "networks": [
+            {"architecture": asdict(member.architecture), "weights": _arrays(member)}
+            for member in model.network.members
+        ],
     }
 
 
-def _load_model(detector: Design, saved: dict[str, Any]) -> Model:
+def _load_model(detector: Recipe, saved: dict[str, Any]) -> Model:
     values = saved["format"]["values"]
     form = InputFormat(**{**saved["format"], "values": values and ValueRange(**values)})
-    network = detector._make_network(Architecture(**saved["architecture"]), torch.Generator())
-    network.load_state_dict(_tensors(saved["weights"]))
-    backbone = module = extractor = None
-    if stored := saved["backbone"]:
-        backbone, module = _load_backbone(stored), stored["module"]
-        # Without `memory`: a deployed detector should not fill a cache with all that it sees.
-        extractor = Extractor(backbone, stored["bfloat16"])
-    scaler = Scaler(**_tensors(saved["scaler"]))
-    scorer = Scorer(backbone, scaler, network.eval(), ErrorRule(**saved["rule"]))
-    scorer.to(pick_device(detector.device, needs_float64=form.is_table, strict=False))
-    return Model(form, network, scorer, saved["trained"], module, extractor)
+    device = pick_device(detector.device, needs_float64=form.is_table, strict=False)
+    backbones = [_load_backbone(backbone, saved["module"]) for backbone in saved["backbones"]]
+    # Without `memory`: a deployed detector should not fill a cache with all that it sees.
+    extractor = Extractor(form, backbones, saved["roi"]).to(device)
+    extractor.precision = saved["precision"]
+    extractor.bfloat16 = runs_in_bfloat16(extractor, device)
+    views, networks = [_load_view(view, device) for view in saved["views"]], []
+    for view, stored in zip(views, saved["networks"], strict=False):
+        architecture = Architecture(**stored["architecture"])
+        networks.append(detector._make_network(view, architecture, torch.Generator()))
+        networks[-1].load_state_dict(_tensors(stored["weights"]))
+        view.adopt(networks[-1].eval())
+    facts = {name: saved[name] for name in ("structure", "trained", "rows_recur")}
+    scorer = Scorer(extractor, views)
+    return Model(form, Ensemble(networks).eval(), scorer, **facts, user_backbone=saved["module"])
 
 
-def _dump_extractor(extractor: Extractor, module: torch.nn.Module | None) -> dict[str, Any]:
+def _dump_view(view: View) -> dict[str, Any]:
+    return {
+        "class": type(view).__name__,
+        "settings": {field.name: getattr(view, field.name) for field in fields(view)},
+        "scaler": _arrays(view.scaler),
+        "usual": None if view.usual is None else view.usual.numpy(force=True),
+    }
+
+
+def _load_view(saved: dict[str, Any], device: torch.device) -> View:
+    view = VIEWS[saved["class"]](**saved["settings"])
+    view.scaler = Scaler(**_tensors(saved["scaler"])).to(device)
+    view.usual = None if saved["usual"] is None else torch.tensor(saved["usual"], device=device)
+    return view
+
+
+def _dump_backbone(backbone: Backbone, module: torch.nn.Module | None) -> dict[str, Any]:
     # A user's module brings its own weights, except those that have changed since the fit.
     own = {} if module is None else module.state_dict()
     weights = {
         name: value
-        for name, value in _arrays(extractor.backbone.network).items()
+        for name, value in _arrays(backbone.network).items()
         if name not in own or not own[name].equal(torch.from_numpy(value))
     }
-    return {
-        "spec": asdict(extractor.backbone.spec),
-        "bfloat16": extractor.bfloat16,
-        "weights": weights,
-        "module": module,
-        "timm_version": version("timm") if module is None else None,
-    }
+    timm_version = version("timm") if module is None else None
+    return {"spec": asdict(backbone.spec), "weights": weights, "timm_version": timm_version}
 
 
-def _load_backbone(saved: dict[str, Any]) -> Backbone:
-    backbone = rebuild_backbone(BackboneSpec(**saved["spec"]), saved["module"])
+def _load_backbone(saved: dict[str, Any], module: torch.nn.Module | None) -> Backbone:
+    backbone = rebuild_backbone(BackboneSpec(**saved["spec"]), module)
     try:
-        backbone.network.load_state_dict(_tensors(saved["weights"]), saved["module"] is None)
+        backbone.network.load_state_dict(_tensors(saved["weights"]), strict=module is None)
     except RuntimeError as error:
         raise ValueError(
             f"timm now builds {backbone.spec.architecture} differently. This detector opens with "

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from skad._warn import warn
+from skad.training import gross_outliers, require_samples
 
 # Scores repeat to about this share. Below it, a spread is rounding and not a σ.
 _LEAST_SPREAD = 1e-4
@@ -37,12 +37,22 @@ class Reference:
     unseen: bool  # False if they were trained on
     all_errors: np.ndarray | None = None  # of all rows given to `fit`, for `contamination`
 
+    @classmethod
+    def of(
+        cls, measures: np.ndarray, rule: Rule, unseen: bool, all_errors: np.ndarray | None = None
+    ) -> tuple["Reference", np.ndarray]:
+        """From errors and peaks, without the gross outliers; and a mask of those."""
+        outliers = gross_outliers(measures[:, 0])
+        kept = measures[~outliers]
+        if rule.false_alarm_rate:  # they keep their rank, which is all that the rate goes by
+            kept = np.where(outliers[:, None], kept.max(0), measures)
+        errors, peaks = np.array(kept.T, float)
+        return cls(errors, peaks, unseen, all_errors), outliers
+
     def thresholds(self, rule: Rule) -> tuple["Threshold", float]:
         """The threshold on scores, and the one on heat maps."""
         if rule.false_alarm_rate:
             self.require_unseen("false_alarm_rate")
-        if not rule.contamination:
-            _warn_of_an_outlier(self.errors, rule.n_sigma)
         on_maps = Threshold.fit(self.peaks, replace(rule, tail="upper")).upper
         return Threshold.fit(self.errors, rule, self.all_errors), on_maps
 
@@ -56,7 +66,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Threshold:
-    """A sample is an anomaly if its `oddness` is above `limit`."""
+    """A sample is an anomaly if its `deviation` is above `limit`."""
 
     upper: float
     mean: float
@@ -71,10 +81,10 @@ class Threshold:
         std = max(float(errors.std()), _LEAST_SPREAD * mean)
         sigma_rule = cls(mean + rule.n_sigma * std, mean, std, rule.tail == "both")
         if rule.false_alarm_rate is not None:
-            limit = _conformal_limit(sigma_rule.oddness(errors), rule.false_alarm_rate)
+            limit = _conformal_limit(sigma_rule.deviation(errors), rule.false_alarm_rate)
         elif rule.contamination is not None:
-            oddness = sigma_rule.oddness(errors if everything is None else everything)
-            limit = float(np.quantile(oddness, 1 - rule.contamination))
+            deviation = sigma_rule.deviation(errors if everything is None else everything)
+            limit = float(np.quantile(deviation, 1 - rule.contamination))
         else:
             return sigma_rule
         return cls(limit + mean * sigma_rule.two_sided, mean, std, sigma_rule.two_sided)
@@ -83,54 +93,27 @@ class Threshold:
     def limit(self) -> float:
         return self.upper - self.mean if self.two_sided else self.upper
 
-    def oddness(self, errors: Any) -> Any:
-        """For an array or a tensor."""
+    def deviation(self, errors: Any) -> Any:
+        """What the threshold judges, of an array or a tensor of errors."""
         return abs(errors - self.mean) if self.two_sided else errors
 
     def flags(self, errors: Any) -> Any:
-        return self.oddness(errors) > self.limit
+        return ~(self.deviation(errors) <= self.limit)  # so that NaN is never normal
 
     def p_values(self, errors: np.ndarray, reference: np.ndarray) -> np.ndarray:
-        below = np.searchsorted(np.sort(self.oddness(reference)), self.oddness(errors))
+        below = np.searchsorted(np.sort(self.deviation(reference)), self.deviation(errors))
         return (1 + len(reference) - below) / (1 + len(reference))
 
     def best_f1(self, errors: np.ndarray, is_anomaly: np.ndarray) -> float:
         """The `upper` with the best F1, halfway between two neighbouring samples."""
-        levels, level_of = np.unique(-self.oddness(errors), return_inverse=True)
+        levels, level_of = np.unique(-self.deviation(errors), return_inverse=True)
         found = np.bincount(level_of, is_anomaly).cumsum()
         best = int((found / (np.bincount(level_of).cumsum() + is_anomaly.sum())).argmax())
         below = -levels[best + 1] if best + 1 < len(levels) else 0.0
         return float(below - levels[best]) / 2 + self.mean * self.two_sided
 
 
-def _warn_of_an_outlier(errors: np.ndarray, n_sigma: float) -> None:
-    """One odd sample among few can lift the threshold above most real anomalies."""
-    if len(errors) < 10:
-        return
-    ordered = np.sort(errors)
-    with_it, without = (e.mean() + n_sigma * e.std() for e in (ordered, ordered[:-1]))
-    if with_it > 3 * without > 0:
-        warn(
-            f"One of the {len(errors)} normal samples that set the threshold has an error of "
-            f"{ordered[-1]:.3g}, and the next only {ordered[-2]:.3g}, so anomalies may be missed. "
-            "Find it with anomaly_score, and remove it if it is not normal."
-        )
-
-
-def samples_needed(false_alarm_rate: float) -> int:
-    """The fewest held-out samples whose least p-value, 1 / (n + 1), reaches the rate."""
-    return math.ceil(1 / false_alarm_rate - 1e-9) - 1
-
-
-def require_samples(n: int, false_alarm_rate: float) -> None:
-    if n < (needed := samples_needed(false_alarm_rate)):
-        raise ValueError(
-            f"false_alarm_rate={false_alarm_rate} needs at least {needed} held-out normal "
-            f"samples, but there are {n}."
-        )
-
-
-def _conformal_limit(oddness: np.ndarray, rate: float) -> float:
-    require_samples(len(oddness), rate)
-    n_above = math.floor((len(oddness) + 1) * rate + 1e-9)
-    return float(np.sort(oddness)[-min(max(n_above, 1), len(oddness))])
+def _conformal_limit(deviation: np.ndarray, rate: float) -> float:
+    require_samples(len(deviation), rate)
+    n_above = math.floor((len(deviation) + 1) * rate + 1e-9)
+    return float(np.sort(deviation)[-min(max(n_above, 1), len(deviation))])

@@ -11,10 +11,20 @@ from skad.inputs._open import is_table, open_input
 from skad.inputs._pictures import Pictures
 from skad.inputs._read import samples_in
 from skad.inputs._resize import resize
-from skad.inputs._samples import Rows, Samples, Spool, Subset, read_chunks
+from skad.inputs._samples import (
+    ArraySamples,
+    Rows,
+    Samples,
+    Spool,
+    Subset,
+    chunk_length,
+    progress_bar,
+    read_chunks,
+)
 from skad.inputs._values import ValueRange
 
 __all__ = [
+    "ArraySamples",
     "InputFormat",
     "Pictures",
     "Rows",
@@ -23,9 +33,11 @@ __all__ = [
     "Subset",
     "UnreadableImageError",
     "ValueRange",
+    "chunk_length",
     "is_table",
     "list_images",
     "open_input",
+    "progress_bar",
     "read_chunks",
     "require_one_folder",
     "resize",

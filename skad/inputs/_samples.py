@@ -1,10 +1,10 @@
 """Batches of numbers, by row, wherever they are kept."""
 
-import copy
 import math
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Protocol
 
 import numpy as np
@@ -71,15 +71,13 @@ class Spool:
         self.shape = tuple(batch.shape[1:])
         batch = batch.movedim(1, -1).cpu().contiguous()
         self._dtype = batch.dtype
-        self._file.write(batch.view(torch.uint8).numpy().data)
-        self._file.flush()
+        try:
+            self._file.write(batch.view(torch.uint8).numpy().data)
+            self._file.flush()
+        except OSError as error:
+            reason = f"{error.strerror}. fit keeps its samples here; set TMPDIR to another folder"
+            raise OSError(error.errno, reason, tempfile.gettempdir()) from error
         self._length += len(batch)
-
-    def positions(self) -> "Spool":
-        """The same images, with each position of each as a 1×1 image of its own."""
-        view = copy.copy(self)
-        view.shape, view._length = (self.shape[0], 1, 1), len(self) * math.prod(self.shape[1:])
-        return view
 
     def read(self, rows: Rows) -> Tensor:
         shape = (len(rows), *self.shape[1:], self.shape[0])
@@ -92,7 +90,8 @@ class Spool:
         return batch.movedim(-1, 1)
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # closing tries again to write what did not fit
+            self._file.close()
 
 
 def to_tensor(batch: np.ndarray) -> Tensor:
@@ -105,18 +104,28 @@ def to_tensor(batch: np.ndarray) -> Tensor:
     return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
 
 
+def chunk_length(shape: tuple[int, ...]) -> int:
+    """How many samples of `shape` fit a processor's caches."""
+    return max(1, min(_CHUNK_VALUES // math.prod(shape), _CHUNK_ROWS))
+
+
 def read_chunks(
     samples: Samples, rows: Rows, progress: str | None = None, device: torch.device | None = None
 ) -> Iterator[Tensor]:
     """Read `rows` in pieces that suit `device`, with a bar if `progress` names it."""
-    step = max(1, min(_CHUNK_VALUES // math.prod(samples.shape), _CHUNK_ROWS))
+    step = chunk_length(samples.shape)
     # Decoding threads and torch's take a while to hand the cores over, so they do it seldom.
-    at_once = 6 * step if samples.is_costly else step
+    at_once = 6 * step if samples.is_costly and math.prod(samples.shape) < 2**22 else step
     if device is not None and device.type != "cpu":
-        step = at_once = 8 * step  # pieces that fit a processor's caches would leave a card idle
-    with tqdm(desc=progress, total=len(rows), unit="sample") if progress else nullcontext() as bar:
+        step = at_once = 8 * step  # pieces that fit a processor's caches would leave a GPU idle
+    with progress_bar(progress, "sample", len(rows)) if progress else nullcontext() as bar:
         for start in range(0, len(rows), at_once):
             batch = samples.read(rows[start : start + at_once])
             yield from batch.split(step) if len(batch) > step else [batch]
             if bar is not None:
                 bar.update(len(batch))
+
+
+def progress_bar(title: str, unit: str, total: int | None = None) -> tqdm:
+    """Silent in a program without a console."""
+    return tqdm(desc=title, unit=unit, total=total, disable=sys.stderr is None)

@@ -1,16 +1,16 @@
 """The detectors' torch modules, which know nothing of scikit-learn or skorch.
 
-`ACB`, `to_acb` and `fold_acb` work with any torch CNN. The rest are the stages of a detector:
-`Backbone`, `Scaler`, `Autoencoder` and `ErrorRule`, which a `Scorer` joins, and the `Loss`.
+`ACB`, `to_acb` and `fold_acb` work with any torch CNN. The rest are the parts that a detector's
+views are made of.
 """
 
 from skad.nn._acb import ACB, fold_acb, to_acb
-from skad.nn._autoencoder import Architecture, Autoencoder, Output
+from skad.nn._autoencoder import Architecture, Autoencoder, Ensemble, Output, pick
 from skad.nn._backbone import Backbone, BackboneSpec
-from skad.nn._error import ErrorRule
+from skad.nn._fold import fold
 from skad.nn._loss import Loss, Objective
-from skad.nn._scaler import Moments, Scaler, Scaling
-from skad.nn._scorer import Scorer
+from skad.nn._maps import blur, halve, rescale, stack
+from skad.nn._scaler import Moments, Scaler
 
 __all__ = [
     "ACB",
@@ -18,14 +18,18 @@ __all__ = [
     "Autoencoder",
     "Backbone",
     "BackboneSpec",
-    "ErrorRule",
+    "Ensemble",
     "Loss",
     "Moments",
     "Objective",
     "Output",
     "Scaler",
-    "Scaling",
-    "Scorer",
+    "blur",
+    "fold",
     "fold_acb",
+    "halve",
+    "pick",
+    "rescale",
+    "stack",
     "to_acb",
 ]

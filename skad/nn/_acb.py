@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from skad.nn._patch import PatchConv2d, PatchConvTranspose2d
@@ -53,10 +52,7 @@ class ACB(nn.Module):
         conv, kernel = self.square, self.kernel()
         if isinstance(conv, PatchConv2d | PatchConvTranspose2d):
             return conv.convolve(x, kernel)
-        if isinstance(conv, nn.Conv2d):
-            return conv._conv_forward(x, kernel, conv.bias)
-        geometry = conv.stride, conv.padding, conv.output_padding, conv.groups, conv.dilation
-        return F.conv_transpose2d(x, kernel, conv.bias, *geometry)  # type: ignore[arg-type]
+        return torch.func.functional_call(conv, {"weight": kernel}, x)
 
     def fold(self) -> Conv:
         """A plain convolution that computes the same."""
@@ -121,11 +117,9 @@ def _centre(size: int) -> slice:
 
 def _replace(model: nn.Module, convert: Callable[[Any], nn.Module]) -> nn.Module:
     convert = functools.cache(convert)  # a layer that is used twice stays one layer
-
-    def visit(module: nn.Module) -> nn.Module:
-        if not isinstance(module, ACB):
-            for name, child in module._modules.items():
-                module._modules[name] = None if child is None else visit(child)
-        return convert(module)
-
-    return visit(copy.deepcopy(model))
+    holder, replaced = nn.Sequential(copy.deepcopy(model)), None
+    for name, layer in list(holder.named_modules(remove_duplicate=False))[1:]:
+        if not name.startswith(f"{replaced}."):  # the convolution inside a block stays as it is
+            replaced = name if isinstance(layer, ACB) else replaced
+            holder.set_submodule(name, convert(layer))
+    return holder[0]

@@ -1,9 +1,10 @@
 """One encoder and any number of decoders, built from a description."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,12 +21,11 @@ SLOPE = 0.2
 class Architecture:
     """Everything that decides an autoencoder's layers."""
 
-    # "dense" for vectors; "pyramid" shrinks an image to one code; "local" codes each position.
-    kind: Literal["dense", "pyramid", "local"]
-    shape: tuple[int, ...]  # (features,) or (channels, height, width)
+    shape: tuple[int, ...]  # (features,) for dense layers, (channels, height, width) for patches
     channels: tuple[int, ...]
     latent_dim: int
     code: Literal["linear", "sigmoid", "gaussian"] = "linear"
+    n_active: int | None = None  # the most units of the code that a sample may use
     n_hypotheses: int = 1
     asymmetric: bool = False
     batch_norm: bool = False
@@ -80,6 +80,37 @@ class Autoencoder(nn.Module):
             self.encoder[-1].slope.clamp_(max=1 - share)
 
 
+class Ensemble(nn.Module):
+    """The autoencoders of a detector's views, as one module, so that they train together."""
+
+    def __init__(self, members: Sequence[Autoencoder]) -> None:
+        super().__init__()
+        self.members = tuple(members)
+        # Registered by halves, so that a pattern such as "encoder*" names that half of them all.
+        self.encoder = nn.ModuleList(member.encoder for member in members)
+        self.decoders = nn.ModuleList(member.decoders for member in members)
+        self.register_state_dict_post_hook(_make_contiguous)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The first autoencoder's best reconstruction of a scaled batch, and its code."""
+        candidates, code, _ = self.members[0](x := x.float())
+        errors = torch.stack([(r - x).square().flatten(1).sum(1) for r in candidates])
+        return pick(candidates, errors.argmin(0)), code
+
+
+def _make_contiguous(module: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
+    """Kernels are channels-last, which safetensors cannot write."""
+    state.update({name: value.contiguous() for name, value in state.items()})
+
+
+def pick(candidates: Sequence[Tensor], winner: Tensor) -> Tensor:
+    """For each sample, its row of the candidate that `winner` names."""
+    picked, winner = candidates[0], winner.view(-1, *[1] * (candidates[0].ndim - 1))
+    for index, candidate in enumerate(candidates[1:], start=1):
+        picked = torch.where(winner == index, candidate, picked)
+    return picked
+
+
 class Rectifier(nn.Module):
     """The identity at first, and a ReLU once `slope` has been lowered to 0.
 
@@ -92,9 +123,21 @@ class Rectifier(nn.Module):
         self.slope = nn.Buffer(torch.ones((), dtype=torch.float32, device="cpu"))
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and self.slope.item() == 1:  # on a card, asking would cost more than it saves
+        if x.is_cpu and self.slope.item() == 1:  # on a GPU, asking would cost more than it saves
             return x
         return F.prelu(x, self.slope.to(x.dtype))
+
+
+class KeepLargest(nn.Module):
+    """Soft thresholding, at the level that leaves `count` units of each sample's code active."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+
+    def forward(self, x: Tensor) -> Tensor:
+        level = x.topk(self.count + 1, dim=1, sorted=False).values.amin(1, keepdim=True)
+        return (x - level).relu()
 
 
 class _BatchNorm2d(nn.BatchNorm2d):
@@ -104,27 +147,24 @@ class _BatchNorm2d(nn.BatchNorm2d):
 
 
 class _Stage(NamedTuple):
-    """One encoder layer, which a decoder layer undoes."""
+    """One encoder layer, which a decoder layer undoes. A dense one has no kernel."""
 
     outer: int
     inner: int
-    kernel: tuple[int, int]
-    padding: tuple[int, int] = (0, 0)  # rows and columns that fill up the last patch
+    kernel: tuple[int, ...]
+    padding: tuple[int, ...] = ()  # rows and columns that fill up the last patch
 
 
 def _stages(architecture: Architecture) -> list[_Stage]:
-    widths = list(
-        pairwise([architecture.shape[0], *architecture.channels, architecture.latent_dim])
-    )
-    if architecture.kind != "pyramid":
-        return [_Stage(*pair, (1, 1)) for pair in widths]
-    _, height, width = architecture.shape
+    width, *size = architecture.shape
+    *hidden, last = pairwise([width, *architecture.channels, architecture.latent_dim])
     stages = []
-    for pair in widths[:-1]:
-        kh, kw = min(PATCH, height), min(PATCH, width)
-        stages.append(_Stage(*pair, (kh, kw), (-height % kh, -width % kw)))
-        height, width = math.ceil(height / kh), math.ceil(width / kw)
-    return [*stages, _Stage(*widths[-1], (height, width))]
+    for pair in hidden:
+        kernel = tuple(min(PATCH, side) for side in size)
+        sides = list(zip(size, kernel, strict=True))
+        stages.append(_Stage(*pair, kernel, tuple(-side % step for side, step in sides)))
+        size = [math.ceil(side / step) for side, step in sides]
+    return [*stages, _Stage(*last, tuple(size))]
 
 
 def _encoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
@@ -134,10 +174,12 @@ def _encoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
         if any(stage.padding):
             layers.append(nn.ZeroPad2d((0, stage.padding[1], 0, stage.padding[0])))
         layers.append(_linear(architecture, stage, generator, decodes=False))
-        layers += _activation(architecture, stage.inner, normalise=depth > 0)
+        layers += _activation(stage, stage.inner, architecture.batch_norm and depth > 0)
     if architecture.code == "gaussian":
         last = last._replace(inner=2 * last.inner)
     layers.append(_linear(architecture, last, generator, decodes=False))
+    if architecture.n_active:
+        return nn.Sequential(*layers, KeepLargest(architecture.n_active))
     # No batch norm before the code: it would undo whatever the sparsity penalty does.
     endings = {"linear": Rectifier, "sigmoid": nn.Sigmoid, "gaussian": nn.Identity}
     return nn.Sequential(*layers, endings[architecture.code]())
@@ -148,20 +190,16 @@ def _decoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
     for depth, stage in reversed(list(enumerate(_stages(architecture)))):
         layers.append(_linear(architecture, stage, generator, decodes=True))
         if depth > 0:
-            layers += _activation(architecture, stage.outer, normalise=True)
+            layers += _activation(stage, stage.outer, architecture.batch_norm)
         if any(stage.padding):
             layers.append(nn.ZeroPad2d((0, -stage.padding[1], 0, -stage.padding[0])))
     return nn.Sequential(*layers)
 
 
-def _activation(architecture: Architecture, width: int, normalise: bool) -> list[nn.Module]:
-    dense = architecture.kind == "dense"
-    leaky = architecture.kind == "pyramid"
-    activation = nn.LeakyReLU(SLOPE) if leaky else nn.ReLU()
-    if not (architecture.batch_norm and normalise):
-        return [activation]
-    norm = nn.BatchNorm1d if dense else _BatchNorm2d
-    return [norm(width, device="cpu", dtype=torch.float32), activation]
+def _activation(stage: _Stage, width: int, normalise: bool) -> list[nn.Module]:
+    activation = nn.LeakyReLU(SLOPE) if stage.kernel else nn.ReLU()
+    norm = _BatchNorm2d if stage.kernel else nn.BatchNorm1d
+    return [norm(width, device="cpu", dtype=torch.float32)] * normalise + [activation]
 
 
 def _linear(
@@ -169,16 +207,15 @@ def _linear(
 ) -> nn.Module:
     n_in, n_out = (stage.inner, stage.outer) if decodes else (stage.outer, stage.inner)
     # Built on the meta device, because torch's own initialisation draws on the global generator.
-    layer: nn.Linear | nn.Conv2d | nn.ConvTranspose2d
-    if architecture.kind == "dense":
-        layer, fan_in = nn.Linear(n_in, n_out, device="meta"), n_in
-    elif decodes:
-        layer, fan_in = PatchConvTranspose2d(n_in, n_out, stage.kernel), n_in
+    layer: Any
+    if not stage.kernel:
+        layer = nn.Linear(n_in, n_out, device="meta")
     else:
-        layer, fan_in = PatchConv2d(n_in, n_out, stage.kernel), n_in * math.prod(stage.kernel)
-    layer.weight = _uniform(layer.weight.shape, fan_in**-0.5, generator)
-    layer.bias = _uniform((n_out,), fan_in**-0.5, generator)
-    return ACB(layer) if architecture.asymmetric and has_cross(layer) else layer  # type: ignore[arg-type]
+        layer = (PatchConvTranspose2d if decodes else PatchConv2d)(n_in, n_out, stage.kernel)
+    bound = (n_in if decodes else n_in * math.prod(stage.kernel)) ** -0.5
+    layer.weight = _uniform(layer.weight.shape, bound, generator)
+    layer.bias = _uniform((n_out,), bound, generator)
+    return ACB(layer) if architecture.asymmetric and has_cross(layer) else layer
 
 
 def _uniform(shape: tuple[int, ...], bound: float, generator: Generator) -> nn.Parameter:

@@ -1,15 +1,17 @@
-"""A frozen network that turns pixels into features."""
+"""A frozen network that turns images of any size into feature maps."""
 
+import itertools
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-CENTRE_RADIUS = 0.12
-LARGEST_GRID = 64
+from skad.nn._maps import rescale
+
+_OVERLAP = 0.2  # of a tile
 
 
 @dataclass(frozen=True)
@@ -18,67 +20,69 @@ class BackboneSpec:
 
     mean: tuple[float, ...]  # of each channel that the network takes, in the images' own units
     std: tuple[float, ...]
-    pooled: bool  # one vector for the whole image, instead of one for each position
+    size: tuple[int, ...]  # that images are resized to
+    tile: tuple[int, ...]  # that the network sees at once
+    stride: int = 1  # of its coarsest map; tiles start at multiples of it
+    channels_last: bool = False  # in its outputs
     architecture: str | None = None  # timm's name for it; None for a user's own module
+    arguments: dict[str, Any] = field(default_factory=dict)  # that timm builds it with
     layers: tuple[int, ...] = ()
-    size: tuple[int, int] | None = None  # of its input, which a transformer is built for
 
 
 class Backbone(nn.Module):
-    """Stacks the feature maps that `network` returns, on the grid of the finest."""
+    """Gives the maps of `network` as `(n, features, height, width)`, from the finest on."""
 
     def __init__(self, network: nn.Module, spec: BackboneSpec) -> None:
         super().__init__()
         self.network, self.spec = network.eval().requires_grad_(False), spec
 
-    def forward(self, images: Tensor) -> Tensor:
-        """`(n, features, height, width)`, or `(n, features)` if pooled."""
-        maps = self.maps(images)
-        return self.pool(maps) if self.spec.pooled else stack(maps)
+    def forward(self, images: Tensor) -> list[Tensor]:
+        images, spec = rescale(images, self.spec.size), self.spec
+        if spec.tile == spec.size:
+            return self._run(images)
+        sums: list[Tensor] = []
+        weights: list[Tensor] = []
+        starts = (_starts(*sides, spec.stride) for sides in zip(spec.size, spec.tile, strict=True))
+        for top, left in itertools.product(*starts):
+            maps = self._run(images[..., top : top + spec.tile[0], left : left + spec.tile[1]])
+            for at, part in enumerate(maps):
+                stride, (height, width) = spec.tile[0] // part.shape[2], part.shape[2:]
+                if at == len(sums):
+                    grid = [side // stride for side in spec.size]
+                    sums.append(part.new_zeros(len(part), *grid, part.shape[1]).movedim(-1, 1))
+                    weights.append(part.new_zeros(grid))
+                rows = slice(top // stride, top // stride + height)
+                columns = slice(left // stride, left // stride + width)
+                # Tiles fade into each other, so that their borders leave no seam.
+                window = torch.outer(_fade(height), _fade(width)).to(part)
+                sums[at][..., rows, columns] += part * window
+                weights[at][rows, columns] += window
+        return [total.div_(weight) for total, weight in zip(sums, weights, strict=True)]
 
-    @staticmethod
-    def pool(maps: list[Tensor]) -> Tensor:
-        return torch.cat([(m * centre_weights(m)).sum((2, 3)) for m in maps], dim=1)
-
-    def maps(self, images: Tensor) -> list[Tensor]:
+    def _run(self, images: Tensor) -> list[Tensor]:
         images = images.float()
         mean, std = (images.new_tensor(v)[:, None, None] for v in (self.spec.mean, self.spec.std))
         output = self.network((images - mean) / std)  # one grey channel broadcasts to three
         if isinstance(output, Mapping):
             output = list(output.values())
-        maps = [_as_map(m) for m in (output if isinstance(output, list | tuple) else [output])]
-        if self.spec.pooled:
-            return [F.layer_norm(m.movedim(1, -1), m.shape[1:2]).movedim(-1, 1) for m in maps]
-        # A position's neighbours make its features tolerate small shifts.
-        return [F.avg_pool2d(_coarse(m), 3, 1, 1, count_include_pad=False) for m in maps]
+        return [self._as_map(m) for m in (output if isinstance(output, list | tuple) else [output])]
+
+    def _as_map(self, output: Any) -> Tensor:
+        if not isinstance(output, Tensor) or output.ndim not in (2, 4):
+            raise ValueError(
+                "A backbone must return tensors of shape (n, features, height, width) or "
+                f"(n, features), not {getattr(output, 'shape', type(output))}."
+            )
+        if output.ndim == 2:
+            return output[:, :, None, None]
+        return output.movedim(-1, 1) if self.spec.channels_last else output
 
 
-def stack(maps: list[Tensor]) -> Tensor:
-    grid = max(m.shape[2:] for m in maps)
-    resized = [m if m.shape[2:] == grid else F.interpolate(m, grid, mode="bilinear") for m in maps]
-    return torch.cat(resized, dim=1)
+def _starts(size: int, tile: int, stride: int) -> list[int]:
+    gaps = math.ceil((size - tile) / (tile * (1 - _OVERLAP)))
+    return [round(at * (size - tile) / max(gaps, 1) / stride) * stride for at in range(gaps + 1)]
 
 
-def _coarse(features: Tensor) -> Tensor:
-    while max(features.shape[2:]) > LARGEST_GRID:
-        features = F.avg_pool2d(features, 2, ceil_mode=True)
-    return features
-
-
-def centre_weights(features: Tensor) -> Tensor:
-    """Weights over positions that sum to 1. The subject tends to be central, the clutter not."""
-    rows, columns = (
-        (torch.arange(size, dtype=torch.float32, device=features.device) + 0.5) / size - 0.5
-        for size in features.shape[2:]
-    )
-    weights = (1 + (rows[:, None].square() + columns.square()) / CENTRE_RADIUS**2) ** -2
-    return weights / weights.sum()
-
-
-def _as_map(output: Any) -> Tensor:
-    if not isinstance(output, Tensor) or output.ndim not in (2, 4):
-        raise ValueError(
-            "A backbone must return tensors of shape (n, features, height, width) or "
-            f"(n, features), not {getattr(output, 'shape', type(output))}."
-        )
-    return output.float() if output.ndim == 4 else output.float()[:, :, None, None]
+def _fade(length: int) -> Tensor:
+    at = torch.arange(length, dtype=torch.float32, device="cpu") + 0.5
+    return (at.minimum(length - at) / (_OVERLAP * length)).clamp(max=1) ** 4

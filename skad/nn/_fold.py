@@ -15,18 +15,12 @@ from skad.nn._patch import FrozenPatches, PatchConv2d, PatchConvTranspose2d
 def fold(network: Autoencoder, halve: bool = False) -> Autoencoder:
     """A frozen copy without asymmetric blocks or batch norm.
 
-    With `halve`, which needs `can_halve`, its output is averaged over 2×2 blocks.
+    With `halve`, its output is averaged over 2×2 blocks. That needs even sides and no tanh.
     """
     folded = cast(Autoencoder, fold_acb(network)).eval().requires_grad_(False)
     folded.encoder = _fold_chain(folded.encoder, False)
     folded.decoders = nn.ModuleList(_fold_chain(chain, halve) for chain in folded.decoders)
     return folded
-
-
-def can_halve(network: Autoencoder) -> bool:
-    """Whether the decoders end in a linear layer whose patches are made of whole blocks."""
-    _, height, width = network.architecture.shape
-    return not network.architecture.bounded and height % 2 == width % 2 == 0
 
 
 def _fold_chain(chain: nn.Module, halve: bool) -> nn.Sequential:

@@ -20,7 +20,7 @@ class Objective:
     bounded_code: bool = False
     kl_weight: float = 0.0
     winner_takes_all: bool = False
-    focus: float = 0.0  # weights each position by its relative error to this power
+    focus: float = 0.0  # weights each row by its relative error to this power
 
 
 class Loss(nn.Module):
@@ -41,6 +41,11 @@ class Loss(nn.Module):
             if objective.winner_takes_all:
                 # The losers keep a little of the gradient, or they would never come back.
                 losses = torch.lerp(errors.amin(0), losses, LOSERS_SHARE)
+        if objective.focus:
+            # Most positions show background. Unweighted, the rare ones would be learned last.
+            relative = losses.detach() + 1e-12
+            weights = (relative / relative.mean()).clamp(max=4) ** objective.focus
+            losses = losses * weights / weights.mean()
         loss = losses.mean()
         if objective.sparsity:
             phase = self.phase if self.training else 1
@@ -59,13 +64,7 @@ class Loss(nn.Module):
             truth = (target.float() / 2 + 0.5).clamp(0, 1)
             errors = F.binary_cross_entropy_with_logits(chance.logit(), truth, reduction="none")
             return errors.flatten(1).mean(1)
-        if not self.objective.focus:
-            return _MeanSquare.apply(reconstruction.flatten(1), target.flatten(1))
-        # Most positions show background. Unweighted, the rare ones would be learned last.
-        errors = _MeanSquare.apply(reconstruction, target).flatten(1)
-        relative = errors.detach() + 1e-12
-        weights = (relative / relative.mean()).clamp(max=4) ** self.objective.focus
-        return (errors * weights / weights.mean()).mean(1)
+        return _MeanSquare.apply(reconstruction.flatten(1), target.flatten(1))
 
 
 def _l1(code: Tensor, bounded: bool) -> Tensor:

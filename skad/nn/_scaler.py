@@ -2,13 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
-
-# "standard": each column alone. "whitened": channels together. "bounded": onto [-1, 1].
-Scaling = Literal["standard", "whitened", "bounded"]
 
 
 @dataclass(frozen=True)
@@ -17,16 +13,16 @@ class Moments:
 
     count: int
     mean: Tensor
-    scatter: Tensor  # summed products of deviations: a matrix if "whitened", else its diagonal
+    scatter: Tensor  # summed products of deviations: the matrix, or only its diagonal
     low: Tensor
     high: Tensor
 
     @classmethod
-    def of(cls, rows: Tensor, scaling: Scaling) -> "Moments":
+    def of(cls, rows: Tensor, covariance: bool = False) -> "Moments":
         values = rows.double()
         mean = values.mean(0)
         centred = values - mean
-        scatter = centred.T @ centred if scaling == "whitened" else centred.square().sum(0)
+        scatter = centred.T @ centred if covariance else centred.square().sum(0)
         return cls(len(values), mean, scatter, values.amin(0), values.amax(0))
 
     def __add__(self, other: "Moments") -> "Moments":

@@ -1,36 +1,47 @@
-"""Getting batches onto the device."""
+"""Getting scaled and noisy batches onto the device."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor
+from torch.utils.data import IterableDataset
 
-from skad.inputs import Rows, Samples, read_chunks
-from skad.nn import Scaler
-from skad.training._noise import Noise
+from skad.inputs import Samples, read_chunks
 
-_RESIDENT_CPU_BYTES = 2**25
+_RESIDENT_CPU_BYTES = 2**25  # of images; of rows, which are slower to stream, four times that
 _PIECE_VALUES = 2**19
+_NOISE_CELLS = 8
 
 
-class Feed:
-    """Scaled rows. They stay on the device if they fit, and else are made by the batch."""
+class ScaledRows:
+    """A view's scaled rows. They stay on the device if they fit, and else are made by the batch."""
 
-    def __init__(self, rows: Samples, scaler: Scaler, dtype: torch.dtype, n_samples: int) -> None:
-        self._source, self._scaler, self.dtype = rows, scaler, dtype
-        self.device = device = scaler.mean.device
-        self.shape, self.rows_per_sample = rows.shape, len(rows) // n_samples
+    def __init__(
+        self,
+        rows: Samples,
+        scale: Callable[[Tensor], Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self._source, self._scaler, self.device, self.dtype = rows, scale, device, dtype
+        self.shape = rows.shape
         self._resident: Tensor | None = None
         room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 0
-        if dtype.itemsize * len(rows) * math.prod(self.shape) <= max(room, _RESIDENT_CPU_BYTES):
+        room = max(room, _RESIDENT_CPU_BYTES * (1 if self.shape[1:] else 4))
+        if dtype.itemsize * len(rows) * math.prod(self.shape) <= room:
             shape = (len(rows), *self.shape[1:], self.shape[0])
             self._resident, at = torch.empty(shape, dtype=dtype, device=device), 0
             for chunk in read_chunks(rows, np.arange(len(rows)), device=device):
                 self._resident[at : at + len(chunk)] = self._scale(chunk).movedim(1, -1)
                 at += len(chunk)
+
+    def __len__(self) -> int:
+        return len(self._source)
 
     def batches(self, parts: Sequence[Tensor]) -> Iterator[Tensor]:
         """A batch for each of `parts`, which are row numbers on the CPU."""
@@ -44,7 +55,7 @@ class Feed:
             yield from (self._scale(self._source.read(part.numpy())) for part in parts)
 
     def _prefetched(self, parts: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Reads each batch into pinned memory while the card works on the one before."""
+        """Reads each batch into pinned memory while the GPU works on the one before."""
         with ThreadPoolExecutor(1) as reader:
             ahead = None
             for part in parts:
@@ -69,36 +80,89 @@ class Feed:
         return scaled
 
 
-class Batches:
-    """An epoch of `(input, target)` pairs. skorch takes this as both data set and loader."""
+class Noise:
+    """What the network learns to remove, so that it cannot just copy its input.
 
-    def __init__(self, feed: Feed, rows: Rows, count: int, noise: float = 0, seed: int = 0) -> None:
-        self._feed, self._rows, self.count = feed, torch.from_numpy(rows), count
-        self._size = math.ceil(len(rows) / max(count, 1)) * feed.rows_per_sample
-        self._noise = (
-            Noise(noise, feed.shape, self._size, seed, feed.device, feed.dtype) if noise else None
-        )
+    Images get Gaussian blotches, and rows Gaussian noise whose strength varies by row. Drawing
+    it afresh would cost more than the training step, so each batch takes a window, at a
+    random offset, of noise that was drawn once.
+    """
+
+    def __init__(self, strength: float, rows: ScaledRows, batch_size: int, seed: int) -> None:
+        shape, device, dtype = rows.shape, rows.device, rows.dtype
+        generator = Generator().manual_seed(seed)
+        count = batch_size + max(16, 2**18 // math.prod(shape))
+        cells = shape if len(shape) == 1 else (shape[0], *(min(n, _NOISE_CELLS) for n in shape[1:]))
+        bank = torch.randn(count, *cells, generator=generator, dtype=torch.float32, device="cpu")
+        if len(shape) == 3:
+            bank = bank.contiguous(memory_format=torch.channels_last)
+            bank = F.interpolate(bank, shape[1:], mode="bilinear")
+        self._bank = bank.mul_(strength).movedim(1, -1).flatten().to(device, dtype)
+
+    def __call__(self, x: Tensor, generator: Generator) -> Tensor:
+        clean = x.movedim(1, -1)
+        room = len(self._bank) - x.numel()
+        start = int(torch.randint(room, (), generator=generator, device="cpu"))
+        noise = self._bank[start : start + x.numel()].view(clean.shape)
+        if x.ndim == 4:
+            return (clean + noise).movedim(-1, 1)
+        levels = torch.linspace(0, 1, len(x) + 2, dtype=x.dtype, device=x.device)[1:-1, None]
+        # Mostly faint, or the network would blur the fine structure away.
+        return torch.addcmul(clean, noise, levels.square(), value=2.5)
+
+
+class Batch(tuple):
+    """The first view's `(input, target)`, as callbacks expect it. `pairs` has every view's."""
+
+    pairs: Sequence[tuple[Tensor, Tensor]]
+    generator: Generator | None
+
+
+class Batches(IterableDataset):
+    """An epoch of `count` batches. It passes over the first view's rows, and samples the others'.
+
+    With `noise`, it is for training: shuffled anew in each `epoch`. `valid` goes with it.
+    """
+
+    def __init__(
+        self,
+        rows: Sequence[ScaledRows],
+        sizes: Sequence[int],
+        count: int,
+        noise: Sequence[float] = (),
+        seed: Sequence[int] = (0,),
+    ) -> None:
+        self._rows, self.count, self._seed, self._trains = rows, count, seed, bool(noise)
+        self._totals = [count * min(size, len(own)) for own, size in zip(rows, sizes, strict=True)]
+        # All processes must take the same number of steps, however few rows they have.
+        self._totals[0] = max(len(rows[0]), 2 * count * self._trains)
+        self._noises = [
+            Noise(strength, own, math.ceil(total / count), seed[0]) if strength else None
+            for own, total, strength in zip(
+                rows, self._totals, noise or [0] * len(rows), strict=True
+            )
+        ]
+        self.epoch = 0
+        self.valid: Batches | None = None
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return self._totals[0]
 
-    def epoch(self, generator: Generator | None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Shuffled and noisy with a `generator`; the same and clean each time without."""
-        for x in self._feed.batches(self._parts(generator)) if self.count else ():
-            yield self._noise(x, generator) if self._noise and generator else x, x
-
-    def _parts(self, generator: Generator | None) -> Sequence[Tensor]:
-        rows = self._rows
-        if generator is not None:
-            rows = rows[torch.randperm(len(rows), generator=generator, device="cpu")]
-        return rows.tensor_split(self.count)  # even sizes, so no last batch of one
-
-
-class PositionBatches(Batches):
-    """Positions drawn from all images at once. Those of one image are too alike to learn from."""
-
-    def _parts(self, generator: Generator | None) -> Sequence[Tensor]:
-        generator, per_image = generator or Generator().manual_seed(0), self._feed.rows_per_sample
-        shape = (self.count, self._size)
-        draws = torch.randint(len(self) * per_image, shape, generator=generator, device="cpu")
-        return (self._rows[draws // per_image] * per_image + draws % per_image).unbind()
+    def __iter__(self) -> Iterator[Any]:
+        # Seeded by epoch, so that a resumed fit draws what an unbroken one would have.
+        entropy = np.random.SeedSequence([*self._seed, self.epoch])
+        generator = Generator().manual_seed(int(entropy.generate_state(1)[0]))
+        streams = []
+        for rows, total in zip(self._rows, self._totals, strict=True):
+            passes = range(math.ceil(total / len(rows)))
+            order = [torch.randperm(len(rows), generator=generator, device="cpu") for _ in passes]
+            # In even sizes, so that there is no last batch of one.
+            streams.append(rows.batches(torch.cat(order)[:total].tensor_split(self.count)))
+        for targets in zip(*streams, strict=True):
+            pairs = [
+                (noise(x, generator) if noise else x, x)
+                for noise, x in zip(self._noises, targets, strict=True)
+            ]
+            batch = Batch(pairs[0])
+            batch.pairs, batch.generator = pairs, generator if self._trains else None
+            yield batch

@@ -6,6 +6,7 @@ import os
 import torch
 
 from skad._warn import warn
+from skad.views import Extractor
 
 _CPU = torch.device("cpu")
 
@@ -26,14 +27,14 @@ def pick_device(wanted: str | torch.device, *, needs_float64: bool, strict: bool
         return _CPU
     if device.index is None:
         current = torch.cuda.current_device() if device.type == "cuda" else 0
-        # Under a launcher, each process takes its own card.
+        # Under a launcher, each process takes its own GPU.
         device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", current)) % count)
     return device if (strict and wanted != "auto") or _works(device) else _CPU
 
 
 @functools.cache
 def _works(device: torch.device) -> bool:
-    """torch also reports cards that are too old for its kernels."""
+    """torch also reports GPUs that are too old for its kernels."""
     try:
         torch.ones(1, dtype=torch.float32, device=device).add_(1).item()
     except RuntimeError as error:
@@ -48,3 +49,11 @@ def has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()
     return device.type == "cpu" and any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def runs_in_bfloat16(extractor: Extractor, device: torch.device) -> bool:
+    """A user's own module may not bear it, so that one does only if it is told to."""
+    if extractor.precision != "auto":
+        return extractor.precision == "bfloat16"
+    is_timm = [backbone.spec.architecture is not None for backbone in extractor.backbones]
+    return any(is_timm) and has_bfloat16(device)

@@ -17,64 +17,77 @@ Auto = Literal["auto"]
 class Parameters:
     """The parameters of every detector. `"auto"` values are chosen in `fit`, from the input.
 
-    Parameters
-    ----------
-    latent_dim : int or "auto"
-        Size of the code.
-    channels : sequence of int or "auto"
-        Widths of the encoder's hidden layers. The decoder mirrors them.
+    Input parameters
+    ----------------
+    backbone : "auto", str, path or torch.nn.Module, optional
+        Reconstruct a pretrained network's features instead of pixels: a timm name, a hub id of a
+        timm model, a folder that holds one, or your own module.
+    pooling : {"auto", "mean", "peak"}, default "auto"
+        "auto" judges an image both in detail and as a whole. "mean" judges only the whole and
+        "peak" only the details, which is cheaper.
     image_size : int, (height, width) or "auto"
-        Size that images are brought to. "auto" keeps their shape, and for pixels limits them to
-        the area of 128×128.
+        Size that images are brought to. A larger one finds smaller defects.
     image_shape : tuple of int, optional
         Shape of one image, where rows arrive flat or the channel axis is ambiguous.
-    backbone : "auto", str, path or torch.nn.Module, optional
-        Reconstruct this pretrained network's features instead of pixels: a timm name, a hub id
-        of a timm model, a folder that holds one, or your own module.
-    pooling : {"mean", "peak"}, default "mean"
-        How an error map becomes a score: "mean" for images that are wrong as a whole, "peak"
-        for small defects.
-    error : {"auto", "plain"}, default "auto"
-        "plain" is the papers' score, the mean squared error of the input scaled to [-1, 1].
-        "auto" whitens colours, ignores the finest detail and allows for each image's contrast.
-    noise : float or "auto"
-        Strength of the noise that the network learns to remove. 0 is a plain autoencoder.
-    preset : "thesis", optional
-        The thesis's network, score and training settings, for every parameter left at "auto".
+    roi : 2-D array or path of an image, optional
+        The region of interest, at any size: non-zero where the image counts.
+    normal_label : label or "auto"
+        Which value of `y` is normal.
+
+    Threshold parameters
+    --------------------
     n_sigma : float, default 1.5
         The threshold is the mean of normal errors plus this many standard deviations.
-    tail : {"upper", "both"}, default "upper"
-        "both" also flags errors that are as far below the mean.
     false_alarm_rate : float, optional
         Set the threshold by conformal calibration, to flag this share of unseen normal samples.
     contamination : float, optional
         Share of anomalies in the training data. The worst samples are kept out of the loss, and
         the threshold flags this share.
+    tail : {"upper", "both"}, default "upper"
+        "both" also flags errors that are as far below the mean.
     validation_fraction : float or "auto"
         Share of the normal samples that is kept out of training, to set the threshold. "auto" is
-        a tenth, and more of few samples. 0 uses training errors.
-    normal_label : label or "auto"
-        Which value of `y` is normal.
+        a tenth, and cross-fits small sets instead. 0 uses training errors.
+
+    Network parameters
+    ------------------
+    latent_dim : int or "auto"
+        Size of the code.
+    channels : sequence of int or "auto"
+        Widths of the encoder's hidden layers. The decoder mirrors them.
+    error : {"auto", "plain"}, default "auto"
+        "plain" is the papers' score, the mean squared error of the input scaled to [-1, 1].
+        "auto" whitens colours, ignores the finest detail and allows for each image's contrast.
+    preset : "thesis", optional
+        The thesis's network, score and training settings, for every parameter left at "auto".
+
+    Training parameters
+    -------------------
     max_epochs, batch_size : int or "auto"
-        "auto" trains for several hundred steps, and for at least two epochs.
+        "auto" trains for several hundred steps, and for fewer on a small set.
     lr : float or "auto"
         Adam's peak learning rate.
+    noise : float or "auto"
+        Strength of the noise that the network learns to remove. 0 is a plain autoencoder.
     callbacks : list, optional
         skorch callbacks. An `LRScheduler` replaces skad's own schedule.
     warm_start : bool, default False
         Go on from the fitted weights, with the first fit's scaling and labels.
     checkpoint_dir : path, optional
         Save after each epoch, and resume a killed fit of the same data and parameters.
-    memory : path or joblib.Memory, optional
-        Cache the backbone's features, for searches.
+    random_state : int or numpy.random.RandomState, optional
+        Seeds the weights, the split, the batches and the noise.
+
+    Running parameters
+    ------------------
     device : str or torch.device, default "auto"
         "auto" takes CUDA or MPS if there is one.
     precision : {"auto", "float32", "bfloat16"}, default "auto"
-        "auto" trains in mixed precision where the hardware has it, and scores in float32.
+        "auto" trains, and runs a timm backbone, in bfloat16 where the hardware has it.
+    memory : path or joblib.Memory, optional
+        Cache the backbone's features, for searches.
     verbose : int, default 0
         Show progress bars.
-    random_state : int or numpy.random.RandomState, optional
-        Seeds the weights, the split, the batches and the noise.
     """
 
     latent_dim: int | Auto = "auto"
@@ -82,7 +95,8 @@ class Parameters:
     image_size: int | tuple[int, int] | Auto = "auto"
     image_shape: tuple[int, ...] | None = None
     backbone: Any = None
-    pooling: Literal["mean", "peak"] = "mean"
+    pooling: Literal["auto", "mean", "peak"] = "auto"
+    roi: Any = None
     error: Literal["auto", "plain"] = "auto"
     noise: float | Auto = "auto"
     preset: Literal["thesis"] | None = None
@@ -103,6 +117,11 @@ class Parameters:
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     verbose: int = 0
     random_state: int | np.random.RandomState | None = None
+
+
+def chosen(value: Any, default: Any) -> Any:
+    """A parameter's value, or `default` if it is "auto"."""
+    return default if isinstance(value, str) else value
 
 
 Check = tuple[str, Callable[[Any], bool]]
@@ -154,7 +173,8 @@ _CHECKS: dict[str, list[Check]] = {
         _instance("a name, a folder or a module", str, os.PathLike, torch.nn.Module),
         _NONE,
     ],
-    "pooling": [_choice("mean", "peak")],
+    "pooling": [_choice("auto", "mean", "peak")],
+    "roi": [_PATH, ("a 2-D array", lambda v: np.ndim(v) == 2), _NONE],
     "error": [_choice("auto", "plain")],
     "noise": [_number(0, zero=True), _AUTO],
     "preset": [_choice("thesis", None)],

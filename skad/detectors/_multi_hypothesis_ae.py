@@ -1,0 +1,52 @@
+"""The multiple-hypothesis autoencoder of Lee and Park."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from skad.detectors._base import AutoencoderDetector
+from skad.views import Plan
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class MultiHypothesisAE(AutoencoderDetector):
+    """One encoder and several decoders. The decoder with the least error gives the score.
+
+    Parameters
+    ----------
+    n_hypotheses : int, default 3
+        Number of decoders.
+    training : {"independent", "winner_takes_all"}, default "winner_takes_all"
+        "independent" trains each decoder on every sample, as the paper does. "winner_takes_all"
+        gives most of a sample's gradient to its best decoder, so that they specialise.
+    sparsity : float, default 0
+        λ, as in `SparseCAEDetector`.
+    asymmetric : bool, default False
+        Use asymmetric convolution blocks, as in `ACBAutoencoder`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from skad import MultiHypothesisAE
+    >>> digits = load_digits()
+    >>> normal = digits.images[digits.target < 3]
+    >>> detector = MultiHypothesisAE(max_epochs=20, random_state=0).fit(normal)
+    >>> set(detector.winning_decoder(normal).tolist()) <= {0, 1, 2}
+    True
+    """
+
+    n_hypotheses: int = 3
+    training: Literal["independent", "winner_takes_all"] = "winner_takes_all"
+    sparsity: float = 0.0
+    asymmetric: bool = False
+
+    def _customise(self, plan: Plan) -> Plan:
+        plan = plan.with_network(asymmetric=True) if self.asymmetric else plan
+        return plan.with_network(n_hypotheses=int(self.n_hypotheses)).with_loss(
+            sparsity=self.sparsity, winner_takes_all=self.training == "winner_takes_all"
+        )
+
+    def winning_decoder(self, X: Any) -> np.ndarray:
+        """The index of the decoder with the least error, for each sample."""
+        return self._by_first_view("winner", self._open(X))

@@ -1,0 +1,132 @@
+"""Reading the input of a fit, once, into the features of each view."""
+
+import functools
+import hashlib
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from skad._parameters import Parameters
+from skad.inputs import (
+    InputFormat,
+    Pictures,
+    Rows,
+    Samples,
+    Spool,
+    Subset,
+    ValueRange,
+    read_chunks,
+    samples_in,
+)
+from skad.training._copies import fingerprints, thumbnails
+from skad.training._device import runs_in_bfloat16
+from skad.training._distributed import Processes
+from skad.training._model import Model
+from skad.views import Scorer, pick_views, with_working_size
+
+
+class TrainingData(ExitStack):
+    """This process's share of the input. What is costly to make again is kept in temporary files.
+
+    Attributes
+    ----------
+    form : the input's format
+    scorer : the extractor, and the views before they are fitted
+    features : the share, as each view sees it
+    prints, thumbnails : of all the rows
+    digest : a hash of all the data, if a checkpoint needs one
+    """
+
+    def __init__(self, params: Parameters, processes: Processes, device: torch.device) -> None:
+        super().__init__()
+        self.params, self.processes, self.device = params, processes, device
+
+    def read(self, source: Any, rows: Rows, previous: Model | None) -> None:
+        rows = rows[self.processes.share]
+        self.form = previous.form if previous else self._learn_format(source, rows)
+        samples: Samples = Subset(samples_in(source, self.form), rows)
+        batches = self._survey(samples, "Reading" if samples.is_costly else None)
+        if self.params.backbone is not None and not previous:
+            # A backbone's input is scaled by the range of all the images, so that comes first.
+            [samples] = self._keep(samples, ((batch, [batch]) for batch in batches))
+            self._conclude_survey(previous)
+            batches = self._chunks(samples, "Extracting features")
+        self._choose(previous)
+        self.features = self._keep(samples, map(self._with_features, batches))
+        if self.params.backbone is None or previous:
+            self._conclude_survey(previous)
+        for view, features in zip(self.scorer.views, self.features, strict=True):
+            view.shape = features.shape
+
+    def _learn_format(self, source: Any, rows: Rows) -> InputFormat:
+        if isinstance(source, Pictures):
+            with self.processes.failing_together():
+                headers = source.survey(rows, self.params.image_shape)
+            shares = self.processes.gather(headers)
+            form = InputFormat.of_headers([header for share in shares for header in share])
+        else:
+            form = InputFormat.of_array(source, self.params.image_shape)
+        return with_working_size(self.params, form)
+
+    def _choose(self, previous: Model | None) -> None:
+        if previous:
+            views = [replace(view) for view in previous.scorer.views]
+            self.scorer = Scorer(previous.scorer.extractor.copy(), views)
+        else:
+            self.scorer = pick_views(self.params, self.form)
+        extractor = self.scorer.extractor.to(self.device)
+        extractor.precision = extractor.precision if previous else self.params.precision
+        extractor.bfloat16 = runs_in_bfloat16(extractor, self.device)
+        extractor.cache_in(self.params.memory)
+
+    def _with_features(self, batch: Tensor) -> tuple[Tensor, list[Tensor]]:
+        batch = batch.to(self.device) if self.scorer.extractor.backbones else batch
+        with torch.no_grad():
+            return batch, self.scorer.features(batch)
+
+    def _keep(self, samples: Samples, made: Iterable[tuple[Tensor, list[Tensor]]]) -> list[Samples]:
+        """Spool what is `made` of each batch of `samples`, unless that is a cheap batch itself."""
+        spools: dict[int, Spool] = defaultdict(lambda: self.enter_context(closing(Spool())))
+        with self.processes.failing_together():
+            for batch, parts in made:
+                for at, part in enumerate(parts):
+                    if samples.is_costly or part is not batch:
+                        spools[at].append(part)
+        return [spools.get(at, samples) for at in range(len(parts))]
+
+    def _survey(self, samples: Samples, title: str | None) -> Iterator[Tensor]:
+        """Yield the samples, and note on the way what is needed of the input itself."""
+        self._ranges, self._digest, at = [], hashlib.sha256(), 0
+        # Filled in place: small arrays that outlive large ones would fragment the heap.
+        self.prints = np.empty(len(samples), np.uint32)
+        for batch in self._chunks(samples, title):
+            sketches = thumbnails(batch)
+            if at == 0:
+                self.thumbnails = np.empty((len(samples), sketches.shape[1]), np.float32)
+            self.prints[at : at + len(batch)] = fingerprints(batch)
+            self.thumbnails[at : at + len(batch)] = sketches
+            at += len(batch)
+            if self.form.size:
+                self._ranges.append(ValueRange.of(batch))
+            if self.params.checkpoint_dir is not None:
+                self._digest.update(batch.movedim(1, -1).double().contiguous().numpy().data)
+            yield batch
+
+    def _conclude_survey(self, previous: Model | None) -> None:
+        gather, interleave = self.processes.gather, self.processes.interleave
+        if self._ranges and not previous:
+            shares = gather(functools.reduce(operator.or_, self._ranges))
+            self.form = self.form.with_values(functools.reduce(operator.or_, shares))
+        self.prints, self.thumbnails = interleave(self.prints), interleave(self.thumbnails)
+        self.digest = gather(self._digest.hexdigest())
+
+    def _chunks(self, samples: Samples, title: str | None) -> Iterator[Tensor]:
+        shown = self.params.verbose and self.processes.rank == 0
+        return read_chunks(samples, np.arange(len(samples)), title if shown else None, self.device)

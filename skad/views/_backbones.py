@@ -1,0 +1,183 @@
+"""Loading a backbone, through timm."""
+
+import copy
+import json
+import math
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from skad._extras import import_extra
+from skad.inputs import InputFormat
+from skad.nn import Backbone, BackboneSpec
+
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_LONGEST_TILE = {"convolutional": 1024, "transformer": 448}
+_CREATING = threading.Lock()
+
+
+def load_backbone(
+    choice: Any, form: InputFormat, size: Sequence[float], blocks: Sequence[int], pooled: bool
+) -> Backbone:
+    """The backbone that `choice` names, for images in `form`, which it sees at about `size`.
+
+    Of a transformer it taps `blocks`, counted in twelfths of its depth.
+    """
+    if isinstance(choice, nn.Module):
+        return _own_module(choice, form, size)
+    model, arguments = _pretrained(os.fspath(choice))
+    strides = [info["reduction"] for info in model.feature_info]
+    if is_transformer := len(set(strides)) == 1:
+        layers = sorted({max(round(len(strides) * n / 12) - 1, 0) for n in blocks})
+    elif pooled:
+        layers = list(range(len(strides)))[-4:]
+    else:  # coarser layers are too blurred for small defects
+        layers = [at for at, n in enumerate(strides) if n in (4, 8, 16)] or [len(strides) - 1]
+    stride, longest = (
+        strides[layers[-1]],
+        _LONGEST_TILE["transformer" if is_transformer else "convolutional"],
+    )
+    size = _multiples(size, stride)
+    tile = tuple(min(side, longest // stride * stride) for side in size)
+    if not (is_transformer and hasattr(model, "set_input_size")):
+        size, tile = _fixed_size(model) or size, _fixed_size(model) or tile
+    spec = BackboneSpec(
+        *_normalisation(model.pretrained_cfg, form),
+        size,
+        tile,
+        stride,
+        architecture=model.pretrained_cfg["architecture"],
+        arguments=arguments,
+        layers=tuple(layers),
+    )
+    # Built as a saved detector will build it, so that one that would not open fails here.
+    backbone = rebuild_backbone(spec, None)
+    backbone.network.load_state_dict(_Tapped(model, spec).state_dict())
+    return _checked(backbone, form)
+
+
+def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None) -> Backbone:
+    """A copy of the user's `module`, or the architecture in `spec` without its weights."""
+    if spec.architecture is None:
+        assert module is not None
+        return Backbone(copy.deepcopy(module).cpu().float(), spec)
+    network = _Tapped(_create(spec.architecture, **spec.arguments), spec)
+    return Backbone(network.to(memory_format=torch.channels_last), spec)  # type: ignore[call-overload]
+
+
+def _own_module(module: nn.Module, form: InputFormat, size: Sequence[float]) -> Backbone:
+    first = next((m for m in module.modules() if isinstance(m, nn.Conv2d)), None)
+    width = first.in_channels if first else max(form.shape[0], 3)
+    config = _IMAGENET if width == 3 else {"mean": (0.5,) * width, "std": (0.25,) * width}
+    # A layer that cuts the image into patches never sees what is left over at the edges.
+    patch = first.stride[0] if first and first.stride == first.kernel_size else 1
+    size = _fixed_size(module) or _multiples(size, patch)
+    spec = BackboneSpec(*_normalisation(config, form), size, size)
+    return _checked(rebuild_backbone(spec, module), form)
+
+
+def _checked(backbone: Backbone, form: InputFormat) -> Backbone:
+    """Run it once, to name a size that it cannot take, and to see where it puts its channels."""
+    height, width = backbone.spec.tile
+    probe = Backbone(backbone.network, replace(backbone.spec, size=(height, width)))
+    try:
+        with torch.no_grad():
+            maps = probe(torch.zeros(1, form.shape[0], height, width, dtype=torch.float32))
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(
+            f"The backbone cannot take images of {height}×{width} ({error}). If it has a fixed "
+            "input size, pass that as image_size."
+        ) from error
+
+    def misfit(axis: int) -> float:
+        """How far two neighbouring axes are from having the images' proportions."""
+        ratios = (m.shape[axis] * width / (m.shape[axis + 1] * height) for m in maps)
+        return sum(abs(math.log(ratio)) for ratio in ratios)
+
+    if (
+        misfit(1) < 0.1 * len(maps) < misfit(2)
+        or getattr(backbone.network, "output_fmt", "") == "NHWC"
+    ):
+        backbone.spec = replace(backbone.spec, channels_last=True)
+    return backbone
+
+
+def _multiples(size: Sequence[float], step: int) -> tuple[int, ...]:
+    return tuple(max(1, round(side / step)) * step for side in size)
+
+
+def _fixed_size(model: Any) -> tuple[int, ...] | None:
+    config = getattr(model, "pretrained_cfg", {})
+    patches = getattr(model, "patch_embed", None)
+    if not config.get("fixed_input_size") or getattr(patches, "strict_img_size", None) is False:
+        return None
+    return tuple(getattr(patches, "img_size", None) or config["input_size"][1:])
+
+
+def _normalisation(config: Any, form: InputFormat) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    assert form.values is not None
+    if form.shape[0] not in (1, len(config["mean"])):
+        raise ValueError(
+            f"The backbone takes {len(config['mean'])} channel(s), but the images have "
+            f"{form.shape[0]}."
+        )
+    black, white = form.values.nominal
+    mean = tuple(black + (white - black) * value for value in config["mean"])
+    return mean, tuple((white - black) * value for value in config["std"])
+
+
+def _pretrained(name: str) -> tuple[Any, dict[str, Any]]:
+    """The model, and the arguments that its configuration builds it with."""
+    timm = import_extra("timm", "backbone")
+    try:
+        if os.path.isdir(name):
+            config = json.loads(Path(name, "config.json").read_bytes())
+            source, arguments = f"local-dir:{name}", config.get("model_args")
+        elif "/" in name:
+            hub_id = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+            source, arguments = f"hf-hub:{hub_id}", timm.models.load_model_config_from_hf(hub_id)[2]
+        else:
+            source, arguments = name, {}
+        model = _create(source, pretrained=True)
+    except Exception as error:  # timm and the hub's client share no base class
+        raise OSError(
+            f"Could not load the backbone {name!r} ({type(error).__name__}: {error}). It must be "
+            "a timm model. Without a network, download its config.json and model.safetensors from "
+            "huggingface.co/timm on another machine, and pass their folder as backbone."
+        ) from error
+    if not hasattr(model, "forward_intermediates"):
+        raise ValueError(
+            f"timm offers no inner layers of {name!r}. Pass a torch.nn.Module instead."
+        )
+    return model, arguments or {}
+
+
+def _create(name: str, **arguments: Any) -> Any:
+    timm = import_extra("timm", "backbone")
+    # timm draws initial weights from the global generator, which belongs to the user.
+    with _CREATING, torch.random.fork_rng(devices=[]):
+        return timm.create_model(name, **arguments).float()
+
+
+class _Tapped(nn.Module):
+    """A timm model, cut after its last used layer, that returns the used layers' maps."""
+
+    def __init__(self, model: Any, spec: BackboneSpec) -> None:
+        super().__init__()
+        if hasattr(model, "set_input_size") and spec.tile != _fixed_size(model):
+            with _CREATING, torch.random.fork_rng(devices=[]):
+                model.set_input_size(img_size=spec.tile)
+        model.prune_intermediate_layers(list(spec.layers), prune_norm=True, prune_head=True)
+        self.model: Any = model
+        self.layers = list(spec.layers)
+
+    def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        return self.model.forward_intermediates(
+            images, indices=self.layers, intermediates_only=True
+        )

@@ -1,0 +1,85 @@
+"""A fitted detector as one torch module. Scores, heat maps and ONNX all come from it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skad.nn import rescale
+from skad.views._extractor import Extractor
+from skad.views._view import View
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+class Scorer(nn.Module):
+    """Multiplies the errors of several views.
+
+    A product needs no common scale, which a handful of samples could not give. The first view
+    is the one that `encode` and `reconstruct` show.
+    """
+
+    def __init__(self, extractor: Extractor, views: Sequence[View]) -> None:
+        super().__init__()
+        self.extractor = extractor
+        self.views: Any = nn.ModuleList(views)
+        for view in views:
+            view.inside = extractor.inside
+        # The view whose grid and pooling the product of the maps takes.
+        self.finest = next(at for at, view in enumerate(views) if view.in_map)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The scores of a batch of the input."""
+        return self.judge(self.features(x))[0]
+
+    def explain(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores and the heat maps of a batch of the input."""
+        x, maps = self.extractor(x)
+        features = self._features(x, maps)
+        scores, heat = self.judge(features, with_heat=True)
+        view = self.views[self.finest]
+        return scores, view.locate(heat, features[self.finest], _maps_of(view, maps))
+
+    def features(self, x: Tensor) -> list[Tensor]:
+        """What each view reconstructs of a batch of the input."""
+        return self._features(*self.extractor(x))
+
+    def judge(self, features: Sequence[Tensor], with_heat: bool = False) -> tuple[Tensor, Any]:
+        """Scores from features; and with them, if wanted, heat maps."""
+        finest = self.views[self.finest]
+        errors, factor = _power(finest(features[self.finest]), finest.weight), None
+        for view, own in zip(self.views, features, strict=True):
+            if not view.in_map:
+                score = _power(view.pool(view(own)), view.weight)
+                factor = score if factor is None else factor * score
+            elif view is not finest:
+                errors = errors * rescale(_power(view(own), view.weight), errors.shape[1:])
+        if factor is not None:
+            errors = errors * factor.view(-1, 1, 1)
+        # NaN comes from overflow on huge values, which are as anomalous as can be.
+        scores = finest.pool(errors).nan_to_num(_LARGEST, _LARGEST, 0)
+        return scores, finest.heat(errors) if with_heat else None
+
+    def measure(self, features: Sequence[Tensor]) -> Tensor:
+        """Each sample's score, beside the highest value of its heat map."""
+        scores, heat = self.judge(features, with_heat=True)
+        return torch.stack([scores, heat.flatten(1).amax(1)], dim=1)
+
+    def for_export(self) -> "Scorer":
+        """A copy on the CPU, in float32 and without a cache."""
+        extractor = self.extractor.copy()
+        extractor.bfloat16 = False
+        return Scorer(extractor, copy.deepcopy(self.views)).cpu()
+
+    def _features(self, x: Tensor, maps: list[list[Tensor]]) -> list[Tensor]:
+        return [view.features(x, _maps_of(view, maps)) for view in self.views]
+
+
+def _maps_of(view: View, maps: list[list[Tensor]]) -> list[Tensor]:
+    return [] if view.backbone is None else maps[view.backbone]
+
+
+def _power(errors: Tensor, power: float) -> Tensor:
+    return errors if power == 1 else errors**power
