@@ -55,6 +55,14 @@ def categories(data: Path) -> list[str]:
     return sorted(path.parent.name for path in (data / "mvtec").glob("*/train"))
 
 
+def defect_sets(data: Path) -> dict[str, Path]:
+    folders = [
+        *sorted((data / "mvtec").glob("*/train")),
+        *sorted((data / "defects").glob("*/train")),
+    ]
+    return {path.parent.name: path.parent for path in folders}
+
+
 def table_names(data: Path) -> list[str]:
     return sorted(path.stem for path in (data / "adbench").glob("*.npz"))
 

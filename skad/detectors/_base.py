@@ -147,8 +147,9 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
         rows = np.flatnonzero(is_normal & ~trained)
         if len(rows) < min(is_normal.sum() / 2, _FEWEST_LEFT) or len(rows) < 2:
             raise ValueError(
-                f"The detector was trained on all but {len(rows)} of these {is_normal.sum()} normal "
-                "samples, so their errors run low. Pass new ones, or none to use the stored errors."
+                f"The detector was trained on all but {len(rows)} of these {is_normal.sum()} "
+                "normal samples, so their errors run low. Pass new ones, or none to use the stored "
+                "errors."
             )
         rule = Rule(Parameters.n_sigma, self.tail, None, None) if best_f1 else Rule.of(self)
         reference, odd = Reference.of(measures[rows], rule, unseen=True)

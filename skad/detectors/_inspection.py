@@ -99,7 +99,7 @@ def _usual_size(samples: Samples) -> tuple[int, ...]:
 def inspect_maps(
     maps: Any, sizes: list, flags: np.ndarray, level: float, names: Sequence[str] | None
 ) -> tuple[Any, list[list[Region]]]:
-    """The masks and the regions of the flagged samples, which came in `sizes` if they are images."""
+    """The flagged samples' masks and regions. Images came in `sizes`."""
     is_list = isinstance(maps, list)
     masks: Any = [np.zeros(m.shape, bool) for m in maps] if is_list else np.zeros(maps.shape, bool)
     regions: list[list[Region]] = [[] for _ in flags]

@@ -15,7 +15,7 @@ _LONG_ENOUGH = 1000  # steps; a longer fit, which may well stop early, is no slo
 
 
 class Schedule(Callback):
-    """Moves the learning rate and the sparsity along with the steps, `done` epochs of which are over.
+    """Moves the learning rate and the sparsity with the steps; `done` epochs are over already.
 
     The rate rises to `lr` and falls to zero along a cosine. The sparsity penalty and its ReLU
     come in by degrees, once the code is of some use.
