@@ -132,7 +132,8 @@ def test_groups_stay_on_one_side(table):
     assert not set(groups[trained]) & set(groups[~trained])
 
 
-def test_groups_reach_the_detector_through_routing(table):
+def test_groups_reach_the_detector_through_routing():
+    table = rows(240)
     groups = np.arange(len(table)) // 30
     model = make_pipeline(StandardScaler(), CAEDetector(**QUICK))
     with sklearn.config_context(enable_metadata_routing=True):

@@ -24,6 +24,7 @@ from skorch.callbacks import (
 )
 
 from skad import CAEDetector, MultiHypothesisAE, SparseCAEDetector, VAEDetector
+from skad.training import pick_device
 from tests.data import QUICK, parts, rows, small_backbone
 from tests.spies import Raise, TrainingRows
 
@@ -169,7 +170,7 @@ def test_a_warm_start_begins_a_users_schedule_again(table):
     assert rates[:3] == rates[3:]
 
 
-def test_a_gpu_that_torch_cannot_run_on_is_passed_over(table, monkeypatch):
+def test_a_gpu_that_torch_cannot_run_on_is_passed_over(monkeypatch):
     def ones(*args, device=None, real=torch.ones, **kwargs):
         if str(device).startswith("cuda"):
             raise RuntimeError("no kernel image is available")
@@ -180,7 +181,7 @@ def test_a_gpu_that_torch_cannot_run_on_is_passed_over(table, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 99)
     monkeypatch.setattr(torch, "ones", ones)
     with pytest.warns(UserWarning, match="cannot run on cuda:99"):
-        assert CAEDetector(**QUICK).fit(table).net_.device == "cpu"
+        assert pick_device("auto", needs_float64=False, strict=True).type == "cpu"
 
 
 @pytest.mark.parametrize("shape", [(6,), (3, 24, 24), (3, 48, 48)])

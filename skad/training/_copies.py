@@ -56,8 +56,10 @@ def recur_by_chance(sketches: np.ndarray) -> bool:
 
 def find_originals(prints: np.ndarray, sketches: np.ndarray, near: bool) -> np.ndarray:
     """A number for each sample, which it shares with its copies; with `near`, noisy ones too."""
-    _, first, original, counts = np.unique(prints, True, True, True)
-    alone = len(counts) + np.arange(len(prints))
+    _, first, original = np.unique(prints, return_index=True, return_inverse=True)
+    # Numbered in the rows' order, so that a seed gives the same split whatever their values.
+    first, original = np.unique(first[original], return_inverse=True)
+    alone = len(first) + np.arange(len(prints))
     if near and len(first) <= _MOST_COMPARED:
         original = _near_copies(sketches[first])[original]
     # What makes up much of the data is the normal state itself.

@@ -14,13 +14,14 @@ _NAMED = 10
 def gross_outliers(errors: np.ndarray, share: float = 0.15, gap: float = 2.5) -> np.ndarray:
     """Those of the highest `share` of errors that lie `gap` times above the rest and far out."""
     ordered, n = np.sort(errors), len(errors)
-    if n < 4:
+    if n < 4 or not (median := ordered[(n - 1) // 2]) > 0:
         return np.zeros(n, bool)
-    median = ordered[(n - 1) // 2]
-    far = median + 15 * np.median(np.abs(ordered - median))
+    # In logarithms, as normal errors have a long tail. Few can seem closer than they are.
+    spread = max(1.48 * np.median(np.abs(np.log(ordered / median + 1e-30))), 0.25 + 2.5 / n)
     top = np.arange(n - max(1 + (n >= 10), int(share * n)), n)
-    beyond = top[(ordered[top] > gap * ordered[top - 1]) & (ordered[top] > far)]
-    return errors >= ordered[beyond[0]] if len(beyond) and median > 0 else np.zeros(n, bool)
+    is_far = np.log(ordered[top] / median) > 4 * spread
+    beyond = top[is_far & (ordered[top] > gap * ordered[top - 1])]
+    return errors >= ordered[beyond[0]] if len(beyond) else np.zeros(n, bool)
 
 
 def far_from_the_rest(thumbnails: np.ndarray) -> np.ndarray:
