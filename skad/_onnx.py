@@ -103,7 +103,7 @@ class _Graph(nn.Module):
 def _example_rows(scaler: Scaler, input_size: tuple[int, int] | None) -> Tensor:
     if input_size is not None:
         raise ValueError("input_size is for images, but this detector takes a table.")
-    steps = (scaler.mean * scaler.weight).abs() * torch.finfo(torch.float32).eps
+    steps = (scaler.mean * scaler.weight).nan_to_num().abs() * torch.finfo(torch.float32).eps
     if is_coarse := bool(steps.max() > _COARSEST_STEP):
         warn(f"The graph takes float64, since float32 is too coarse for column {steps.argmax()}.")
     return torch.zeros(2, len(steps), dtype=torch.float64 if is_coarse else torch.float32)

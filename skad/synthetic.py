@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.utils import check_array
 from torch import Tensor
 
-from skad.inputs import InputFormat, Pictures, is_table, open_input, samples_in
+from skad.inputs import InputFormat, Pictures, as_numbers, is_table, open_input, samples_in
 
 __all__ = ["make_anomalies"]
 
@@ -54,7 +53,8 @@ def make_anomalies(
     if isinstance(source, Pictures):
         form = InputFormat.of_headers(source.headers(np.arange(len(source)), image_shape))
     else:
-        source = check_array(source) if is_table(source) else source
+        source = as_numbers(source) if is_table(source) else source
+        source = source[:]
         form = InputFormat.of_array(source, image_shape)
     pairs = (row_anomalies if form.is_table else image_anomalies)(source, form, random_state, False)
     anomalies = np.concatenate([anomalies for _, anomalies in pairs])
@@ -100,9 +100,9 @@ def _corrupt_rows(table: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     draws = rng.random((n, width))
     changed = draws <= np.maximum(rng.uniform(0.1, 0.5, (n, 1)), draws.min(1, keepdims=True))
     swapped = np.take_along_axis(table, rng.integers(n, size=(n, width)), axis=0)
-    shifted = table + 2 * rng.normal(size=(n, width)) * table.std(0)
+    shifted = table + 2 * rng.normal(size=(n, width)) * np.ma.masked_invalid(table).std(0).filled(0)
     # These two keep the columns' relations, so a network that only copies misses them.
-    centred = table - table.mean(0)
+    centred = table - np.ma.masked_invalid(table).mean(0).filled(0)
     stretched, mirrored = table + centred * rng.uniform(0.5, 2, (n, 1)), table - 2 * centred
     kinds = [
         stretched,

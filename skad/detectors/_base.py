@@ -11,7 +11,7 @@ import torch
 from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.exceptions import NotFittedError, UndefinedMetricWarning
 from sklearn.metrics import roc_auc_score
-from sklearn.utils import column_or_1d
+from sklearn.utils import Tags, column_or_1d
 from skorch.history import History
 
 from skad._labels import Coding, read_labels
@@ -325,6 +325,12 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
         if "_net" in vars(self):
             return self._net
         return net_of(self, self._plans(model.scorer.views), model.network, self.history_)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self.image_shape is None
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)

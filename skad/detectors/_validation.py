@@ -1,13 +1,13 @@
 """Opening `X`, with scikit-learn's checks of its columns."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
-from skad.inputs import InputFormat, is_table, open_input
+from skad.inputs import InputFormat, as_numbers, is_table, open_input, refuse_sensor_windows
 
 
 def open_first(detector: BaseEstimator, X: Any, all_normal: bool) -> Any:
@@ -15,6 +15,8 @@ def open_first(detector: BaseEstimator, X: Any, all_normal: bool) -> Any:
     source = open_input(X, all_normal=all_normal)
     if is_table(source):
         return _validate(detector, source, reset=True)
+    if getattr(source, "ndim", None) == 3 and detector.image_shape is None:
+        refuse_sensor_windows(source)
     vars(detector).pop("feature_names_in_", None)
     detector.n_features_in_ = getattr(source, "shape", (0, 0))[1]
     return source
@@ -33,22 +35,12 @@ def open_later(detector: BaseEstimator, X: Any, form: InputFormat, all_normal: b
     if form.is_table or has_names:
         return _validate(detector, source, reset=False)
     # Images may be flat in one call and folded in the next, so their format checks them.
-    return check_array(source)
+    return as_numbers(source)[:]
 
 
-def _validate(detector: BaseEstimator, table: Any, reset: bool) -> np.ndarray:
-    try:
-        array = validate_data(detector, table, reset=reset)
-        # scikit-learn 1.6 lets the text columns of pandas 3 through.
-        return check_array(array) if array.dtype == object else array
-    except (TypeError, ValueError) as error:
-        others = hasattr(table, "select_dtypes") and table.select_dtypes(exclude=["number", "bool"])
-        if others is False or others.empty:
-            raise
-        raise ValueError(
-            f"These columns are not numeric: {list(others.columns)[:10]}. Drop them, or encode "
-            "them in an earlier step of a Pipeline."
-        ) from error
+def _validate(detector: BaseEstimator, table: Any, reset: bool) -> Any:
+    array = as_numbers(table, partial(validate_data, detector, reset=reset))
+    return array if detector.image_shape is None else array[:]  # flat images are never sparse
 
 
 def _is_one_valid_row(X: Any, form: InputFormat) -> bool:

@@ -21,6 +21,7 @@ from skad.inputs._samples import (
     progress_bar,
     read_chunks,
 )
+from skad.inputs._tables import as_numbers, refuse_sensor_windows
 from skad.inputs._values import ValueRange
 
 __all__ = [
@@ -33,12 +34,14 @@ __all__ = [
     "Subset",
     "UnreadableImageError",
     "ValueRange",
+    "as_numbers",
     "chunk_length",
     "is_table",
     "list_images",
     "open_input",
     "progress_bar",
     "read_chunks",
+    "refuse_sensor_windows",
     "require_one_folder",
     "resize",
     "samples_in",

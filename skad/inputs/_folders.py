@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Iterator
 
+from skad.inputs._tables import refuse_table_file
+
 StrPath = str | os.PathLike[str]
 
 _IMAGES = """
@@ -37,6 +39,7 @@ def list_images(folder: StrPath) -> list[str]:
     list of str
         Paths that start with `folder`.
     """
+    refuse_table_file(folder)
     paths = list(_walk(os.fspath(folder), frozenset()))
     if not paths:
         raise ValueError(f"Found no images in {os.fspath(folder)!r}.")

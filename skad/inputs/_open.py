@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from skad.inputs._folders import list_images, require_one_folder
 from skad.inputs._pictures import Pictures, unwrap
+from skad.inputs._tables import refuse_table_file
 
 
 def open_input(X: Any, *, all_normal: bool = False) -> Any:
@@ -19,6 +20,8 @@ def open_input(X: Any, *, all_normal: bool = False) -> Any:
 
     `all_normal` says that `X` will be trained on without labels.
     """
+    if isinstance(X, str | os.PathLike):
+        refuse_table_file(X)
     if isinstance(X, str | os.PathLike) and os.path.isdir(X):
         paths = list_images(X)
         if all_normal:
@@ -43,6 +46,8 @@ def open_input(X: Any, *, all_normal: bool = False) -> Any:
             f"X is a {type(X).__name__}, which has no order to match results to. Pass a list, "
             "such as sorted(X)."
         )
+    if isinstance(X, np.ma.MaskedArray):
+        X = X.astype(float).filled(np.nan) if np.ma.is_masked(X) else X.data
     if isinstance(X, torch.Tensor):
         X = unwrap(X)
     if getattr(X, "shape", None) == (0,) or (isinstance(X, list | tuple) and not X):

@@ -7,6 +7,7 @@ views are made of.
 from skad.nn._acb import ACB, fold_acb, to_acb
 from skad.nn._autoencoder import Architecture, Autoencoder, Ensemble, Output, pick
 from skad.nn._backbone import Backbone, BackboneSpec
+from skad.nn._dictionary import Dictionary, has_gaps
 from skad.nn._fold import fold
 from skad.nn._loss import Loss, Objective
 from skad.nn._maps import blur, halve, rescale, stack
@@ -18,6 +19,7 @@ __all__ = [
     "Autoencoder",
     "Backbone",
     "BackboneSpec",
+    "Dictionary",
     "Ensemble",
     "Loss",
     "Moments",
@@ -28,6 +30,7 @@ __all__ = [
     "fold",
     "fold_acb",
     "halve",
+    "has_gaps",
     "pick",
     "rescale",
     "stack",

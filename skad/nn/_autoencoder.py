@@ -26,6 +26,7 @@ class Architecture:
     latent_dim: int
     code: Literal["linear", "sigmoid", "gaussian"] = "linear"
     n_active: int | None = None  # the most units of the code that a sample may use
+    locality: float = 0.0  # of a dictionary: the weight of its penalty on far atoms
     n_hypotheses: int = 1
     asymmetric: bool = False
     batch_norm: bool = False
@@ -36,6 +37,7 @@ class Output(NamedTuple):
     reconstructions: list[Tensor]  # one for each decoder
     code: Tensor
     log_variance: Tensor | None  # of a Gaussian code
+    penalties: Tensor | None = None  # of a dictionary, in place of the L1: by decoder and sample
 
 
 class Autoencoder(nn.Module):
@@ -93,7 +95,7 @@ class Ensemble(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The first autoencoder's best reconstruction of a scaled batch, and its code."""
-        candidates, code, _ = self.members[0](x := x.float())
+        candidates, code, *_ = self.members[0](x := x.float())
         errors = torch.stack([(r - x).square().flatten(1).sum(1) for r in candidates])
         return pick(candidates, errors.argmin(0)), code
 

@@ -41,6 +41,8 @@ class Loss(nn.Module):
             if objective.winner_takes_all:
                 # The losers keep a little of the gradient, or they would never come back.
                 losses = torch.lerp(errors.amin(0), losses, LOSERS_SHARE)
+        if output.penalties is not None:
+            return (losses + output.penalties.mean(0)).mean()
         if objective.focus:
             # Most positions show background. Unweighted, the rare ones would be learned last.
             relative = losses.detach() + 1e-12

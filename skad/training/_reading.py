@@ -64,6 +64,8 @@ class TrainingData(ExitStack):
             self._conclude_survey(previous)
         for view, features in zip(self.scorer.views, self.features, strict=True):
             view.shape = features.shape
+        names = getattr(self.params, "feature_names_in_", None)
+        self.features[0] = self.scorer.views[0].screen(self.features[0], rows, names)
 
     def _learn_format(self, source: Any, rows: Rows) -> InputFormat:
         if isinstance(source, Pictures):

@@ -16,6 +16,7 @@ from skad.nn import Architecture, Autoencoder, Ensemble, Loss, Objective
 from skad.training._batches import Batches, ScaledRows
 from skad.training._callbacks import EpochLoss, Schedule
 from skad.training._checkpoint import Checkpoint
+from skad.training._copies import among
 from skad.training._device import has_bfloat16
 from skad.training._model import Model, joined
 from skad.training._net import AutoencoderNet, make_net, own_copies
@@ -61,20 +62,29 @@ class Trainer:
         enough = min(max(round(steps / self._n_batches(used)), 2), plan.most_epochs)
         return int(chosen(self.recipe.max_epochs, enough))
 
-    def start(self, used: np.ndarray) -> tuple[Scorer, Ensemble]:
-        """Views with their scalers, and their networks before this fit's training."""
+    def start(self, used: np.ndarray, blank: bool = False) -> tuple[Scorer, Ensemble]:
+        """Views with their scalers, and their networks before this fit's training.
+
+        `blank` networks know nothing of the data.
+        """
         scorer = Scorer(self.data.scorer.extractor, [replace(v) for v in self.data.scorer.views])
         if self.previous:
             for view, earlier in zip(scorer.views, self.previous.scorer.views, strict=True):
                 view.scaler = copy.deepcopy(earlier.scaler).to(self.device)
-            return scorer, copy.deepcopy(self.previous.network).to(self.device)
+            network = copy.deepcopy(self.previous.network).to(self.device)
+            new = self._sets(used & ~among(self.data.prints, self.previous.trained), True)
+            for view, *own in zip(scorer.views, network.members, self.plans, new, strict=False):
+                view.resume(*own)
+            return scorer, network
         generator, networks = torch.Generator().manual_seed(self.seed), []
         for at, (view, own) in enumerate(zip(scorer.views, self._sets(used), strict=True)):
             plan = self.plans[at] if at < len(self.plans) else None
             view.scaler = view.fit_scaler(own, plan).to(self.device)
             if plan:
                 networks.append(self.recipe._make_network(view, plan.architecture, generator))
-                view.initialise(networks[-1].to(self.device), own)
+                networks[-1].to(self.device)
+                if not blank:
+                    view.initialise(networks[-1], own)
         network = Ensemble(networks)
         self.processes.follow_the_first(network)
         return scorer, network
@@ -146,7 +156,7 @@ class Trainer:
         fresh, kept = replace(self, previous=None), candidates
         for at, multiple in enumerate(self.data.scorer.views[0].suspects):
             if at == 0:
-                scorer = fresh.finish(*fresh.start(kept), kept)
+                scorer = fresh.finish(*fresh.start(kept, blank=True), kept)
             else:
                 epochs = math.ceil(self.n_epochs(kept) / 2)
                 scorer = fresh.train(kept, np.zeros_like(kept), epochs)[0]

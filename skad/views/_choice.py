@@ -13,7 +13,7 @@ from skad.views._pixels import PixelView
 from skad.views._pooled import PooledView
 from skad.views._positions import PositionView
 from skad.views._scorer import Scorer
-from skad.views._table import TableView
+from skad.views._table import DictionaryView, TableView
 from skad.views._view import Plan, View
 
 RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_dinov2.lvd142m"
@@ -21,6 +21,7 @@ RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_dinov2.lvd142m"
 _UNUSED = {
     "asymmetric": "There is no kernel to make asymmetric in {0}, so the network is dense. "
     "Flat images need image_shape, and a backbone needs pooling='auto'.",
+    "channels": "channels has no effect on a table's dictionary. sparsity=0 gives a network.",
     "memory": "memory caches a backbone's features, so it has no effect on {0}.",
 }
 _PIXEL_SIDE = 128
@@ -55,9 +56,8 @@ def pick_views(params: Parameters, form: InputFormat) -> Scorer:
     pooling: Any = "peak" if params.pooling == "peak" else "mean"
     plain = params.error == "plain" or params.preset is not None
     if form.size is None:
-        return Scorer(
-            Extractor(form, []), [TableView(shape=form.shape, pooling=pooling, plain=plain)]
-        )
+        table = DictionaryView if getattr(params, "sparsity", 0) and not plain else TableView
+        return Scorer(Extractor(form, []), [table(shape=form.shape, pooling=pooling, plain=plain)])
     roi = None if params.roi is None else read_roi(params.roi)
     views: list[View]
     if params.backbone is None:
@@ -78,6 +78,7 @@ def warn_of_unused(params: Parameters, plans: list[Plan], views: list[View]) -> 
     """Name each parameter that was given, but that none of `views` has a use for."""
     given = {
         "image_size": not isinstance(params.image_size, str),
+        "channels": not isinstance(params.channels, str),
         "error": params.error != "auto",
         "memory": params.memory is not None,
         "roi": params.roi is not None,

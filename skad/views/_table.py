@@ -1,26 +1,40 @@
-"""The rows of a table."""
+"""The rows of a table, through a dense network or over a dictionary."""
 
+import copy
+import functools
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
-from torch import Tensor
+import numpy as np
+import torch
+from sklearn.impute import KNNImputer
+from torch import Generator, Tensor
 
-from skad.nn import Architecture, Objective
+from skad._parameters import Parameters
+from skad.inputs import Rows, Samples, Subset
+from skad.nn import Architecture, Dictionary, Objective, Scaler, has_gaps, pick
 from skad.synthetic import row_anomalies
-from skad.views._view import Plan, View
+from skad.views._columns import column_scaler, screen
+from skad.views._view import Plan, TrainingSet, View
+
+_SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 2**23
+_FILLING_PASSES = 6
+_EPOCH_ROWS = 1024
+_LINEAR_RANGE = 6.0
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TableView(View):
-    """Standardised columns through a dense network. Its map is the error of each column.
+    """Scaled columns through a dense network. Its map is the error of each column.
 
     Its scaler, and so its scoring, is in float64: a score must not depend on its batch to 1e-7.
     """
 
     sigma: float | None = 0
+    gap_power: float = 1.0  # a row's error grows as its share of known cells to this power
 
     name = "a table"
-    unused = ("image_size", "memory", "roi", "asymmetric")
+    unused: ClassVar[tuple[str, ...]] = ("image_size", "memory", "roi", "asymmetric")
     # Anomalous rows often form a tight cluster, which a network learns from a few members.
     suspects = (6, 3, 3, 3)
     has_frames = False
@@ -30,11 +44,179 @@ class TableView(View):
         network = Architecture(self.shape, (256,), 32)
         return Plan(network, Objective(), 0.7, 256, lr=7e-3, steps=240, most_epochs=120)
 
+    # Fitting
+
+    def screen(self, samples: Samples, rows: Rows, names: Any) -> Samples:
+        some = samples.read(_some(len(samples), self._sample_size, 0))
+        return screen(samples, some.double().numpy(), rows, names)
+
+    def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
+        sample = _sample(data.samples, data, self._sample_size).double()
+        return column_scaler(sample.numpy(), bounded=bool(plan and plan.architecture.bounded))
+
+    def rows(self, data: TrainingSet) -> Samples:
+        return _Filled(data.samples, self)
+
+    def scale(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def fit_usual(self, data: TrainingSet) -> None:
+        """Learn each column's usual error, and what hiding some cells does to a row's."""
+        x = self.scaled(_sample(data.samples, data, 96).to(self.scaler.mean.device))
+        hidden = torch.from_numpy(np.random.default_rng(0).random(x.shape) < 0.25).to(x.device)
+        pair = torch.stack([x, x.masked_fill(hidden, torch.nan)])
+        errors = torch.stack([self.best(self._errors(rows)) for rows in pair]).nan_to_num(0, 0, 0)
+        typical = errors[0].minimum(errors[0].quantile(0.9, dim=0))
+        self.usual = typical.sum(0) / (~x.isnan()).sum(0).clamp(min=1) + 1e-12
+        totals, shares = errors.sum(2), self._known_share(pair)[:, :, 0]
+        counts = (totals > 0).all(0)
+        fall, loss = (part[:, counts].log().diff(dim=0).sum() for part in (totals, shares))
+        self.gap_power = float((fall / loss).clamp(-1, 4)) if loss < 0 else 1.0
+
+    @property
+    def _sample_size(self) -> int:
+        return min(_SAMPLE_ROWS, max(256, _SAMPLE_VALUES // self.shape[0]))
+
+    # Scoring
+
+    def scaled(self, features: Tensor) -> Tensor:
+        return (features - self.scaler.mean).mul_(self.scaler.weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        maps = self.error_maps(features)
+        return maps[0] if len(maps) == 1 else self.best(maps)
+
+    def error_maps(self, features: Tensor) -> list[Tensor]:
+        """A gap has no error. The other cells' errors make up for what it would have added."""
+        maps = self._errors(x := self.scaled(features))
+        if not has_gaps(x):
+            return maps
+        share, usual = self._known_share(x), 0 if self.usual is None else self.usual
+        return [torch.where(share > 0, errors * share**-self.gap_power, usual) for errors in maps]
+
+    def _known_share(self, x: Tensor) -> Tensor:
+        """How much of the usual error belongs to the cells that are no gaps."""
+        usual = torch.ones_like(self.scaler.mean) if self.usual is None else self.usual
+        usual = usual + 0.1 * usual.mean()
+        return ((~x.isnan()).to(x.dtype) * (usual / usual.sum())).sum(-1, keepdim=True)
+
+    def _errors(self, x: Tensor) -> list[Tensor]:
+        maps = [(x - reconstruction).square() for reconstruction in self.reconstructions(x)]
+        return [torch.where(x.isnan(), 0, errors) for errors in maps] if has_gaps(x) else maps
+
     def reconstructions(self, x: Tensor) -> list[Tensor]:
         """Each is reconstructed once more, which takes it nearer to normal."""
         network = self.network
-        first = network(x).reconstructions
+        first = network(self._filled(x)).reconstructions
         if self.plain:
             return first
         pairs = zip(network.decoders, first, strict=True)
         return [network.decode(decoder, network.encode(r)[0]) for decoder, r in pairs]
+
+    def _filled(self, x: Tensor) -> Tensor:
+        """Gaps start at the mean, and take the network's reconstruction again and again."""
+        if not has_gaps(x):
+            return x
+        x = torch.where(gaps := x.isnan(), 0, x)
+        for _ in range(_FILLING_PASSES):
+            x = torch.where(gaps, torch.stack(self.network(x).reconstructions).mean(0), x)
+        return x
+
+    def encode(self, features: Tensor) -> Tensor:
+        return self.network.encode(self._filled(self.scaled(features)))[0]
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class DictionaryView(TableView):
+    """Scaled columns over a `Dictionary`, whose penalty on far atoms is part of the error."""
+
+    unused = (*TableView.unused, "channels")
+
+    def default_plan(self, sparse: bool) -> Plan:
+        network = Architecture(self.shape, (), 1024, n_active=24)
+        return Plan(network, Objective(), 0.0, 256, lr=0.3, steps=4, most_epochs=3)
+
+    def plan(self, params: Parameters) -> Plan | None:
+        plan = super().plan(params)
+        return plan and plan.with_network(locality=float(getattr(params, "sparsity", 0)))
+
+    def make_network(self, architecture: Architecture, generator: Generator) -> Any:
+        return Dictionary(architecture, generator)
+
+    def initialise(self, network: Any, data: TrainingSet) -> None:
+        most = max(_SAMPLE_ROWS, 3 * network.architecture.latent_dim)
+        rows = _sample(_Filled(data.samples, self), data, most)
+        if len(rows):
+            network.add(rows, Generator().manual_seed(data.seed))
+
+    def resume(self, network: Any, plan: Plan, new: TrainingSet) -> None:
+        """Atoms move only a little, so new rows need atoms of their own."""
+        if not plan.architecture.locality:
+            raise ValueError("warm_start cannot turn a dictionary into a network: sparsity is 0.")
+        network.architecture = plan.architecture
+        self.initialise(network, new)
+
+    def n_rows(self, n_samples: int) -> int:
+        return min(n_samples, _EPOCH_ROWS)
+
+    def rows(self, data: TrainingSet) -> Samples:
+        some = _some(len(data.samples), _EPOCH_ROWS // 4 if data.is_held_out else _EPOCH_ROWS, 0)
+        return _Filled(Subset(data.samples, some), self)
+
+    def adopt(self, network: Any) -> Self:
+        self.network = copy.deepcopy(network).requires_grad_(False).to(self.scaler.mean)
+        return self
+
+    def scaled(self, features: Tensor) -> Tensor:
+        """Far out it grows like a logarithm, so that one heavy tail does not drown the rest."""
+        x = super().scaled(features) / _LINEAR_RANGE
+        if torch.compiler.is_exporting():  # ONNX Runtime has no asinh in float64
+            size = (x.abs() + (x.square() + 1).sqrt()).log()
+            return torch.where(x < 0, -size, size) * _LINEAR_RANGE
+        return x.asinh_().mul_(_LINEAR_RANGE)
+
+    def _errors(self, x: Tensor) -> list[Tensor]:
+        return self.network.errors(x)  # type: ignore[operator]
+
+    def _filled(self, x: Tensor) -> Tensor:
+        return x
+
+    def reconstruct(self, features: Tensor) -> Tensor:
+        candidates = self.network(self.scaled(features)).reconstructions
+        best = pick(candidates, self.winner(features)) if candidates[1:] else candidates[0]
+        return self.scaler.inverse((best / _LINEAR_RANGE).sinh() * _LINEAR_RANGE)
+
+
+class _Filled:
+    """Scaled rows to train on. Their gaps take the values of the nearest rows."""
+
+    def __init__(self, samples: Samples, view: TableView) -> None:
+        self.samples, self.view = samples, view
+        self.shape, self.is_costly = samples.shape, False
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def read(self, rows: Rows) -> Tensor:
+        x = self._scaled(rows)
+        return torch.from_numpy(self._imputer.transform(x.numpy())) if has_gaps(x) else x
+
+    def _scaled(self, rows: Rows) -> Tensor:
+        return self.view.scaled(self.samples.read(rows).to(self.view.scaler.mean.device)).cpu()
+
+    @functools.cached_property
+    def _imputer(self) -> KNNImputer:
+        donors = self._scaled(_some(len(self), 512, 0)).numpy()
+        imputer = KNNImputer(n_neighbors=3, keep_empty_features=True)
+        return imputer.set_output(transform="default").fit(donors)
+
+
+def _some(n: int, most: int, seed: int) -> Rows:
+    """At most `most` of `n` rows, in order. At random, since a stride could fall on a period."""
+    return np.sort(np.random.default_rng(seed).choice(n, min(n, most), replace=False))
+
+
+def _sample(samples: Samples, data: TrainingSet, most: int) -> Tensor:
+    """The same rows in every process."""
+    share = max(1, most // len(data.gather(None)))
+    return torch.cat(data.gather(samples.read(_some(len(samples), share, data.seed))))

@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from skad._parameters import Parameters, chosen
-from skad.inputs import InputFormat, Samples, read_chunks
+from skad.inputs import InputFormat, Rows, Samples, read_chunks
 from skad.nn import (
     Architecture,
     Autoencoder,
@@ -149,6 +149,10 @@ class View(nn.Module):
 
     # Fitting
 
+    def screen(self, samples: Samples, rows: Rows, names: Any) -> Samples:
+        """A chance to mend the features of a fit's `rows`, whose columns may have `names`."""
+        return samples
+
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         moments = data.total(map(Moments.of, data.chunks()))
         if plan and plan.architecture.bounded:
@@ -168,6 +172,9 @@ class View(nn.Module):
 
     def initialise(self, network: Autoencoder, data: TrainingSet) -> None:
         """A chance to start a new network from the data."""
+
+    def resume(self, network: Autoencoder, plan: Plan, new: TrainingSet) -> None:
+        """The same for a warm start, from the samples that `network` has not trained on."""
 
     def adopt(self, network: Autoencoder) -> Self:
         """Score with a frozen copy of `network`."""

@@ -1,0 +1,93 @@
+"""Tables as they come: with gaps, sparse, in a data frame, or in a shape that hides them."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.utils import check_array
+
+_TABLE_FILES = (".csv", ".csv.gz", ".tsv", ".parquet", ".feather", ".xls", ".xlsx")
+_TEMPORAL = re.compile("date|time|duration|period", re.IGNORECASE)
+_OPTIONS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
+
+
+class SparseRows:
+    """A sparse matrix, of which only the rows that are asked for become an array."""
+
+    ndim = 2
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix, self.shape = matrix, matrix.shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return self.matrix[rows].toarray()
+
+
+def as_numbers(table: Any, check: Callable[..., Any] = check_array) -> Any:
+    """`table` as an array or `SparseRows`, with NaN for gaps. `check` is like `check_array`."""
+    names = list(getattr(table, "columns", ()))
+    kinds = list(getattr(table, "dtypes", [getattr(table, "dtype", None)]))
+    # These would convert to numbers, by which every later row is an anomaly.
+    if temporal := {kind for kind in set(kinds) if _TEMPORAL.match(str(kind))}:
+        dated = [name for name, kind in zip(names, kinds, strict=False) if kind in temporal]
+        raise _not_numbers(dated or "all")
+    try:
+        array = check(table, **_OPTIONS)
+        # scikit-learn 1.6 lets the text columns of pandas 3 through.
+        array = check_array(array, **_OPTIONS) if array.dtype == object else array
+    except (TypeError, ValueError) as error:
+        if len(names) and len(table) and (bad := [n for n in names if not _converts(table[n])]):
+            raise _not_numbers(bad) from error
+        raise
+    return SparseRows(array) if issparse(array) else array
+
+
+def _converts(column: Any) -> bool:
+    try:
+        check_array(column.to_frame(), dtype=float, **_OPTIONS)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _not_numbers(columns: Any) -> ValueError:
+    return ValueError(
+        f"These columns are not numeric, or hold infinity: {columns[:10]}. Drop them, or encode "
+        "text, dates and durations in an earlier step of a Pipeline."
+    )
+
+
+def refuse_table_file(path: str | os.PathLike[str]) -> None:
+    if os.fspath(path).lower().endswith(_TABLE_FILES) and not os.path.isdir(path):
+        raise ValueError(
+            f"{os.fspath(path)!r} is a table, but a path must lead to images, and the command line "
+            "takes nothing else. Read a table in Python and pass it, as in "
+            "SparseCAEDetector().fit(pandas.read_csv(path))."
+        )
+
+
+def refuse_sensor_windows(array: np.ndarray) -> None:
+    """As grey images, sensors would share one scale, on which the faint ones vanish.
+
+    Neighbouring lines of an image are alike in level and spread. Those of sensors need not be.
+    """
+    sample = array[:: max(1, array.size // 2**18)].astype(float)
+    if array.itemsize == 1 or not 1 < np.abs(sample).max() < np.inf:
+        return
+    for axis in (1, 2):
+        lines = np.moveaxis(sample, axis, 0).reshape(sample.shape[axis], -1)
+        lines = lines[(lines != np.median(lines, axis=1, keepdims=True)).mean(1) > 0.5]
+        level, spread = lines.mean(1), lines.std(1)
+        steps = np.maximum(np.abs(np.diff(level)), np.abs(np.diff(spread)))
+        if (steps > 30 * np.minimum(spread[1:], spread[:-1])).sum() > len(steps) / 12:
+            raise ValueError(
+                f"X has shape {array.shape}, as grey images do, but its scale changes along axis "
+                f"{axis}, as that of sensors does. Pass windows as a table, X.reshape(len(X), -1), "
+                f"so that each gets its own scale. For images, pass image_shape={array.shape[1:]}."
+            )
