@@ -29,7 +29,13 @@ def test_training_is_what_finds_the_anomalies(detector, params, kind):
         normal, X = parts(80), np.concatenate([parts(100, seed=1), parts(100, seed=2, turned=True)])
     y = np.repeat([1, -1], 100)
     trained = detector(max_epochs=60, random_state=0, **params).fit(normal)
-    untrained = detector(max_epochs=1, lr=1e-12, random_state=0, **params).fit(normal)
+    # A dictionary starts from the rows, so it gets rows whose columns are unrelated.
+    start = (
+        rows(300, broken=True)
+        if kind == "table" and trained.get_params().get("sparsity")
+        else normal
+    )
+    untrained = detector(max_epochs=1, lr=1e-12, random_state=0, **params).fit(start)
     assert roc_auc_score(y, trained.score_samples(X)) > 0.93
     assert roc_auc_score(y, untrained.score_samples(X)) < 0.8
 

@@ -42,24 +42,30 @@ def as_numbers(table: Any, check: Callable[..., Any] = check_array) -> Any:
         # scikit-learn 1.6 lets the text columns of pandas 3 through.
         array = check_array(array, **_OPTIONS) if array.dtype == object else array
     except (TypeError, ValueError) as error:
-        if len(names) and len(table) and (bad := [n for n in names if not _converts(table[n])]):
-            raise _not_numbers(bad) from error
+        if names and len(table) and len(set(names)) == len(names):
+            _blame_columns(table, names, error)
         raise
     return SparseRows(array) if issparse(array) else array
 
 
-def _converts(column: Any) -> bool:
-    try:
-        check_array(column.to_frame(), dtype=float, **_OPTIONS)
-    except (AttributeError, TypeError, ValueError):
-        return False
-    return True
+def _blame_columns(frame: Any, names: list[Any], error: Exception) -> None:
+    others, infinite = [], []
+    for name in names:
+        try:
+            values = check_array(frame[[name]], dtype=float, ensure_all_finite=False)
+            infinite += [name] * bool(np.isinf(values).any())
+        except (TypeError, ValueError):
+            others.append(name)
+    if others:
+        raise _not_numbers(others) from error
+    if infinite:
+        raise ValueError(f"These columns hold infinity: {infinite[:10]}. A gap is NaN.") from error
 
 
 def _not_numbers(columns: Any) -> ValueError:
     return ValueError(
-        f"These columns are not numeric, or hold infinity: {columns[:10]}. Drop them, or encode "
-        "text, dates and durations in an earlier step of a Pipeline."
+        f"These columns are not numeric: {columns[:10]}. Drop them, or encode text, dates and "
+        "durations in an earlier step of a Pipeline."
     )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -133,12 +134,15 @@ class DictionaryView(TableView):
     unused = (*TableView.unused, "channels")
 
     def default_plan(self, sparse: bool) -> Plan:
-        network = Architecture(self.shape, (), 1024, n_active=24)
+        network = Architecture(self.shape, (), 1024)
         return Plan(network, Objective(), 0.0, 256, lr=0.3, steps=4, most_epochs=3)
 
     def plan(self, params: Parameters) -> Plan | None:
-        plan = super().plan(params)
-        return plan and plan.with_network(locality=float(getattr(params, "sparsity", 0)))
+        """A greater `sparsity` favours near atoms more, and takes fewer: 24 at 0.1, 12 at 1."""
+        plan, sparsity = super().plan(params), float(getattr(params, "sparsity", 0))
+        assert plan is not None
+        n_active = min(math.ceil(12 * max(sparsity, 0.01) ** -0.3), plan.architecture.latent_dim)
+        return plan.with_network(locality=sparsity, n_active=n_active)
 
     def make_network(self, architecture: Architecture, generator: Generator) -> Any:
         return Dictionary(architecture, generator)
