@@ -78,7 +78,7 @@ def pictures_and_maps(detector: AutoencoderDetector, X: Any) -> tuple[np.ndarray
 def reconstructed_pictures(detector: AutoencoderDetector, X: Any) -> np.ndarray | None:
     """Reconstructions as 8-bit RGB, or None if the detector reconstructs a backbone's features."""
     model = detector._fitted()
-    if model.scorer.extractor.backbones:
+    if model.scorer.extractor.is_pretrained:
         return None
     images = detector.reconstruct(X)
     if isinstance(open_input(X), Pictures):

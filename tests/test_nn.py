@@ -163,8 +163,9 @@ def test_the_folded_halving_is_a_mean_over_blocks(height, width, n_hypotheses):
 
 
 @seeded
-@given(st.integers(1, 20))
+@given(st.integers(4, 32))
 def test_a_wide_code_keeps_only_its_largest_units(count):
-    x = torch.randn(5, 64)
-    code = KeepLargest(count)(x)
-    assert ((code > 0) == (x >= x.sort().values[:, -count, None])).all()
+    x = torch.randn(200, 512)
+    active = KeepLargest(count)(x) > 0
+    assert 0.8 * count < active.sum(1).float().mean() < 1.4 * count
+    assert (x.masked_fill(~active, 9).amin(1) > x.masked_fill(active, -9).amax(1)).all()

@@ -149,7 +149,7 @@ def _columns(errors: np.ndarray, mask: np.ndarray, names: Sequence[str] | None) 
 
 def reconstructions(model: Model, source: Any, verbose: int) -> np.ndarray:
     scorer, samples = model.scorer, samples_in(source, model.form)
-    if scorer.extractor.backbones:
+    if scorer.extractor.is_pretrained:
         raise ValueError("With a backbone, features are reconstructed. See anomaly_map instead.")
 
     def reconstruct(x: Tensor) -> Tensor:

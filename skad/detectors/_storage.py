@@ -171,7 +171,7 @@ def _dump_backbone(backbone: Backbone, module: torch.nn.Module | None) -> dict[s
         for name, value in _arrays(backbone.network).items()
         if name not in own or not own[name].equal(torch.from_numpy(value))
     }
-    timm_version = version("timm") if module is None else None
+    timm_version = version("timm") if backbone.spec.is_timm else None
     return {"spec": asdict(backbone.spec), "weights": weights, "timm_version": timm_version}
 
 

@@ -13,6 +13,7 @@ from skad.inputs._read import samples_in
 from skad.inputs._resize import resize
 from skad.inputs._samples import (
     ArraySamples,
+    Computed,
     Rows,
     Samples,
     Spool,
@@ -26,6 +27,7 @@ from skad.inputs._values import ValueRange
 
 __all__ = [
     "ArraySamples",
+    "Computed",
     "InputFormat",
     "Pictures",
     "Rows",

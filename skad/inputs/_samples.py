@@ -3,7 +3,7 @@
 import math
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Protocol
 
@@ -53,6 +53,21 @@ class Subset:
 
     def read(self, rows: Rows) -> Tensor:
         return self.samples.read(self.rows[rows])
+
+
+class Computed:
+    """A function of other samples, which runs each time that they are read."""
+
+    def __init__(
+        self, samples: Samples, function: Callable[[Tensor], Tensor], shape: tuple[int, ...]
+    ) -> None:
+        self.samples, self.function, self.shape, self.is_costly = samples, function, shape, False
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def read(self, rows: Rows) -> Tensor:
+        return self.function(self.samples.read(rows))
 
 
 class Spool:

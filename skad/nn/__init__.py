@@ -8,6 +8,7 @@ from skad.nn._acb import ACB, fold_acb, to_acb
 from skad.nn._autoencoder import Architecture, Autoencoder, Ensemble, Output, pick
 from skad.nn._backbone import Backbone, BackboneSpec
 from skad.nn._dictionary import Dictionary, has_gaps
+from skad.nn._edges import EdgeFilters
 from skad.nn._fold import fold
 from skad.nn._loss import Loss, Objective
 from skad.nn._maps import blur, halve, rescale, stack
@@ -20,6 +21,7 @@ __all__ = [
     "Backbone",
     "BackboneSpec",
     "Dictionary",
+    "EdgeFilters",
     "Ensemble",
     "Loss",
     "Moments",

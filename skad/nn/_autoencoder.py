@@ -25,7 +25,7 @@ class Architecture:
     channels: tuple[int, ...]
     latent_dim: int
     code: Literal["linear", "sigmoid", "gaussian"] = "linear"
-    n_active: int | None = None  # the most units of the code that a sample may use
+    n_active: int | None = None  # about how many units of the code a sample uses, if not all
     locality: float = 0.0  # of a dictionary: the weight of its penalty on far atoms
     n_hypotheses: int = 1
     asymmetric: bool = False
@@ -131,15 +131,19 @@ class Rectifier(nn.Module):
 
 
 class KeepLargest(nn.Module):
-    """Soft thresholding, at the level that leaves `count` units of each sample's code active."""
+    """Soft thresholding, at a level that leaves about `count` units of each sample's code active.
+
+    The level is the mean of the maxima of twice as many groups, which is far faster than a sort.
+    """
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        self.count = count
+        self.groups = 2 * count
 
     def forward(self, x: Tensor) -> Tensor:
-        level = x.topk(self.count + 1, dim=1, sorted=False).values.amin(1, keepdim=True)
-        return (x - level).relu()
+        size = x.shape[1] // self.groups
+        maxima = x[:, : size * self.groups].unflatten(1, (size, self.groups)).amax(1)
+        return (x - maxima.mean(1, keepdim=True)).relu()
 
 
 class _BatchNorm2d(nn.BatchNorm2d):

@@ -24,9 +24,14 @@ class BackboneSpec:
     tile: tuple[int, ...]  # that the network sees at once
     stride: int = 1  # of its coarsest map; tiles start at multiples of it
     channels_last: bool = False  # in its outputs
-    architecture: str | None = None  # timm's name for it; None for a user's own module
+    architecture: str | None = None  # timm's name for it, or "edges"; None for a user's own module
+    is_transformer: bool = False
     arguments: dict[str, Any] = field(default_factory=dict)  # that timm builds it with
     layers: tuple[int, ...] = ()
+
+    @property
+    def is_timm(self) -> bool:
+        return bool(self.layers)
 
 
 class Backbone(nn.Module):

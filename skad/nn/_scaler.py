@@ -38,7 +38,10 @@ class Moments:
 
 
 class Scaler(nn.Module):
-    """An affine map of the channel axis: `weight` is a matrix, or one factor for each channel."""
+    """An affine map of the channel axis: `weight` is a matrix, or one factor for each channel.
+
+    `mean` has one value for each channel, or for each channel at each position.
+    """
 
     mean: Tensor
     weight: Tensor
@@ -47,9 +50,9 @@ class Scaler(nn.Module):
         super().__init__()
         self.register_buffer("mean", mean)
         self.register_buffer("weight", weight)
-        if weight.ndim == 2:
-            # A product with only 3 columns is slow, so several pixels go through at once.
-            self.width = 4 if len(mean) <= 4 else 1
+        # A product with only 3 columns is slow, so several pixels go through at once.
+        self.width = 4 if weight.ndim == 2 and mean.ndim == 1 and len(mean) <= 4 else 0
+        if self.width:
             self.matrix = nn.Buffer(torch.block_diag(*[weight] * self.width), persistent=False)
             self.shift = nn.Buffer(-(mean @ weight).repeat(self.width), persistent=False)
 
@@ -79,7 +82,7 @@ class Scaler(nn.Module):
         values = x.movedim(1, -1)  # as they lie in memory
         if self.weight.ndim == 1:
             scaled = values.to(self.mean.dtype, copy=True).sub_(self.mean).mul_(self.weight)
-        elif math.prod(x.shape[2:]) % self.width:
+        elif not self.width or math.prod(x.shape[2:]) % self.width:
             scaled = (values.to(self.mean.dtype) - self.mean) @ self.weight
         else:
             rows = values.to(self.mean.dtype).reshape(-1, len(self.matrix))

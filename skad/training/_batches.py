@@ -12,10 +12,10 @@ from torch import Generator, Tensor
 from torch.utils.data import IterableDataset
 
 from skad.inputs import Samples, read_chunks
+from skad.views import Plan
 
 _RESIDENT_CPU_BYTES = 2**25  # of images; of rows, which are slower to stream, four times that
 _PIECE_VALUES = 2**19
-_NOISE_CELLS = 8
 
 
 class ScaledRows:
@@ -29,7 +29,7 @@ class ScaledRows:
         dtype: torch.dtype,
     ) -> None:
         self._source, self._scaler, self.device, self.dtype = rows, scale, device, dtype
-        self.shape = rows.shape
+        self.shape = tuple(scale(rows.read(np.arange(1)).to(device)).shape[1:])
         self._resident: Tensor | None = None
         room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 0
         room = max(room, _RESIDENT_CPU_BYTES * (1 if self.shape[1:] else 4))
@@ -73,7 +73,8 @@ class ScaledRows:
             batch = batch.to(self.device, non_blocking=self.device.type == "cuda")
             return self._scaler(batch).to(self.dtype)
         # In pieces that stay in the cache: large temporaries cost more than the arithmetic.
-        scaled = torch.empty_like(batch, dtype=self.dtype)
+        shape = (len(batch), *self.shape[1:], self.shape[0])
+        scaled = torch.empty(shape, dtype=self.dtype, device=self.device).movedim(-1, 1)
         step = max(1, _PIECE_VALUES // math.prod(self.shape))
         for piece, target in zip(batch.split(step), scaled.split(step), strict=True):
             target.copy_(self._scaler(piece))
@@ -88,16 +89,18 @@ class Noise:
     random offset, of noise that was drawn once.
     """
 
-    def __init__(self, strength: float, rows: ScaledRows, batch_size: int, seed: int) -> None:
+    def __init__(self, plan: Plan, rows: ScaledRows, batch_size: int, seed: int) -> None:
         shape, device, dtype = rows.shape, rows.device, rows.dtype
         generator = Generator().manual_seed(seed)
         count = batch_size + max(16, 2**18 // math.prod(shape))
-        cells = shape if len(shape) == 1 else (shape[0], *(min(n, _NOISE_CELLS) for n in shape[1:]))
+        cells = (
+            shape if len(shape) == 1 else (shape[0], *(min(n, plan.blotches) for n in shape[1:]))
+        )
         bank = torch.randn(count, *cells, generator=generator, dtype=torch.float32, device="cpu")
         if len(shape) == 3:
             bank = bank.contiguous(memory_format=torch.channels_last)
             bank = F.interpolate(bank, shape[1:], mode="bilinear")
-        self._bank = bank.mul_(strength).movedim(1, -1).flatten().to(device, dtype)
+        self._bank = bank.mul_(plan.noise).movedim(1, -1).flatten().to(device, dtype)
 
     def __call__(self, x: Tensor, generator: Generator) -> Tensor:
         clean = x.movedim(1, -1)
@@ -121,7 +124,7 @@ class Batch(tuple):
 class Batches(IterableDataset):
     """An epoch of `count` batches. It passes over the first view's rows, and samples the others'.
 
-    With `noise`, it is for training: shuffled anew in each `epoch`. `valid` goes with it.
+    With `plans`, it is for training: noisy, and shuffled anew in each `epoch`. `valid` goes with it.
     """
 
     def __init__(
@@ -129,19 +132,18 @@ class Batches(IterableDataset):
         rows: Sequence[ScaledRows],
         sizes: Sequence[int],
         count: int,
-        noise: Sequence[float] = (),
+        plans: Sequence[Plan] = (),
         seed: Sequence[int] = (0,),
     ) -> None:
-        self._rows, self.count, self._seed, self._trains = rows, count, seed, bool(noise)
+        self._rows, self.count, self._seed, self._trains = rows, count, seed, bool(plans)
         self._totals = [count * min(size, len(own)) for own, size in zip(rows, sizes, strict=True)]
         # All processes must take the same number of steps, however few rows they have.
         self._totals[0] = max(len(rows[0]), 2 * count * self._trains)
-        self._noises = [
-            Noise(strength, own, math.ceil(total / count), seed[0]) if strength else None
-            for own, total, strength in zip(
-                rows, self._totals, noise or [0] * len(rows), strict=True
-            )
-        ]
+        self._noises = {
+            at: Noise(plan, rows[at], math.ceil(self._totals[at] / count), seed[0])
+            for at, plan in enumerate(plans)
+            if plan.noise
+        }
         self.epoch = 0
         self.valid: Batches | None = None
 
@@ -160,8 +162,8 @@ class Batches(IterableDataset):
             streams.append(rows.batches(torch.cat(order)[:total].tensor_split(self.count)))
         for targets in zip(*streams, strict=True):
             pairs = [
-                (noise(x, generator) if noise else x, x)
-                for noise, x in zip(self._noises, targets, strict=True)
+                (self._noises[at](x, generator) if at in self._noises else x, x)
+                for at, x in enumerate(targets)
             ]
             batch = Batch(pairs[0])
             batch.pairs, batch.generator = pairs, generator if self._trains else None

@@ -54,6 +54,5 @@ def has_bfloat16(device: torch.device) -> bool:
 def runs_in_bfloat16(extractor: Extractor, device: torch.device) -> bool:
     """A user's own module may not bear it, so that one does only if it is told to."""
     if extractor.precision != "auto":
-        return extractor.precision == "bfloat16"
-    is_timm = [backbone.spec.architecture is not None for backbone in extractor.backbones]
-    return any(is_timm) and has_bfloat16(device)
+        return extractor.precision == "bfloat16" and extractor.is_pretrained
+    return any(backbone.spec.is_timm for backbone in extractor.backbones) and has_bfloat16(device)

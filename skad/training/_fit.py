@@ -97,6 +97,7 @@ def fit_model(
         rng = np.random.default_rng(trainer.seed)
         spent = trained & (not starts_over)
         split = choose_split(recipe, ~outliers, originals, groups, spent, least, rng, starts_over)
+        trainer.weigh_views(~split.held_out & ~outliers)
         if "used" not in choices:
             choices["used"] = trainer.without_suspects(~split.held_out & ~outliers)
         used = choices["used"]

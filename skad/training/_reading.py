@@ -3,8 +3,7 @@
 import functools
 import hashlib
 import operator
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from skad._parameters import Parameters
 from skad.inputs import (
+    Computed,
     InputFormat,
     Pictures,
     Rows,
@@ -29,7 +29,9 @@ from skad.training._copies import fingerprints, thumbnails
 from skad.training._device import runs_in_bfloat16
 from skad.training._distributed import Processes
 from skad.training._model import Model
-from skad.views import Scorer, pick_views, with_working_size
+from skad.views import Scorer, needs_value_range, pick_views, with_working_size
+
+_MOST_KEPT = 1000  # images whose every position goes to disk, at up to 5 MB each
 
 
 class TrainingData(ExitStack):
@@ -53,14 +55,16 @@ class TrainingData(ExitStack):
         self.form = previous.form if previous else self._learn_format(source, rows)
         samples: Samples = Subset(samples_in(source, self.form), rows)
         batches = self._survey(samples, "Reading" if samples.is_costly else None)
-        if self.params.backbone is not None and not previous:
-            # A backbone's input is scaled by the range of all the images, so that comes first.
+        is_surveyed_first = needs_value_range(self.params, self.form)
+        if is_surveyed_first:
             [samples] = self._keep(samples, ((batch, [batch]) for batch in batches))
             self._conclude_survey(previous)
             batches = self._chunks(samples, "Extracting features")
         self._choose(previous)
-        self.features = self._keep(samples, map(self._with_features, batches))
-        if self.params.backbone is None or previous:
+        lazy = {at for at, view in enumerate(self.scorer.views) if view.reads_few}
+        lazy = lazy if len(samples) > _MOST_KEPT else set()
+        self.features = self._keep(samples, map(self._with_features, batches), lazy)
+        if not is_surveyed_first:
             self._conclude_survey(previous)
         for view, features in zip(self.scorer.views, self.features, strict=True):
             view.shape = features.shape
@@ -93,15 +97,28 @@ class TrainingData(ExitStack):
         with torch.no_grad():
             return batch, self.scorer.features(batch)
 
-    def _keep(self, samples: Samples, made: Iterable[tuple[Tensor, list[Tensor]]]) -> list[Samples]:
-        """Spool what is `made` of each batch of `samples`, unless that is a cheap batch itself."""
-        spools: dict[int, Spool] = defaultdict(lambda: self.enter_context(closing(Spool())))
+    def _keep(
+        self,
+        samples: Samples,
+        made: Iterable[tuple[Tensor, list[Tensor]]],
+        lazy: Container[int] = (),
+    ) -> list[Samples]:
+        """Spool each part that is `made` of the batches of `samples`, unless it is `lazy` or cheap."""
+        kept: dict[int, Any] = {}
         with self.processes.failing_together():
             for batch, parts in made:
                 for at, part in enumerate(parts):
-                    if samples.is_costly or part is not batch:
-                        spools[at].append(part)
-        return [spools.get(at, samples) for at in range(len(parts))]
+                    if at in lazy:
+                        compute = functools.partial(self._features_of, at)
+                        kept[at] = Computed(samples, compute, tuple(part.shape[1:]))
+                    elif samples.is_costly or part is not batch:
+                        kept[at] = kept.get(at) or self.enter_context(closing(Spool()))
+                        kept[at].append(part)
+        return [kept.get(at, samples) for at in range(len(parts))]
+
+    def _features_of(self, view: int, batch: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self.scorer.features_of(view, batch.to(self.device)).cpu()
 
     def _survey(self, samples: Samples, title: str | None) -> Iterator[Tensor]:
         """Yield the samples, and note on the way what is needed of the input itself."""

@@ -62,6 +62,11 @@ class Trainer:
         enough = min(max(round(steps / self._n_batches(used)), 2), plan.most_epochs)
         return int(chosen(self.recipe.max_epochs, enough))
 
+    def weigh_views(self, used: np.ndarray) -> None:
+        """Once for all the fits that follow, so that their scores can be compared."""
+        if not self.previous:
+            self.data.scorer.weigh(self._sets(used))
+
     def start(self, used: np.ndarray, blank: bool = False) -> tuple[Scorer, Ensemble]:
         """Views with their scalers, and their networks before this fit's training.
 
@@ -181,8 +186,8 @@ class Trainer:
             ]
 
         sizes = [math.ceil(plan.batch_size / self.processes.size) for plan in self.plans]
-        noise, seed = [plan.noise for plan in self.plans], (self.seed, self.processes.rank)
-        batches = Batches(scaled(self._sets(used)), sizes, self._n_batches(used), noise, seed)
+        seed = self.seed, self.processes.rank
+        batches = Batches(scaled(self._sets(used)), sizes, self._n_batches(used), self.plans, seed)
         if held_out[self.processes.share].any():
             rows = scaled(self._sets(held_out, is_held_out=True))
             batches.valid = Batches(rows, sizes, math.ceil(len(rows[0]) / sizes[0]))

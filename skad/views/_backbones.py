@@ -15,7 +15,7 @@ from torch import nn
 
 from skad._extras import import_extra
 from skad.inputs import InputFormat
-from skad.nn import Backbone, BackboneSpec
+from skad.nn import Backbone, BackboneSpec, EdgeFilters
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _LONGEST_TILE = {"convolutional": 1024, "transformer": 448}
@@ -23,7 +23,11 @@ _CREATING = threading.Lock()
 
 
 def load_backbone(
-    choice: Any, form: InputFormat, size: Sequence[float], blocks: Sequence[int], pooled: bool
+    choice: Any,
+    form: InputFormat,
+    size: Sequence[float],
+    blocks: Sequence[int],
+    pooled: bool = False,
 ) -> Backbone:
     """The backbone that `choice` names, for images in `form`, which it sees at about `size`.
 
@@ -53,6 +57,7 @@ def load_backbone(
         tile,
         stride,
         architecture=model.pretrained_cfg["architecture"],
+        is_transformer=is_transformer,
         arguments=arguments,
         layers=tuple(layers),
     )
@@ -62,11 +67,20 @@ def load_backbone(
     return _checked(backbone, form)
 
 
+def edge_backbone(form: InputFormat, size: Sequence[float]) -> Backbone:
+    size, channels = _multiples(size, 8), form.shape[0]
+    tile = tuple(min(side, _LONGEST_TILE["convolutional"]) for side in size)
+    scale = _normalisation({"mean": (0,) * channels, "std": (1,) * channels}, form)
+    return rebuild_backbone(BackboneSpec(*scale, size, tile, 8, architecture="edges"), None)
+
+
 def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None) -> Backbone:
     """A copy of the user's `module`, or the architecture in `spec` without its weights."""
     if spec.architecture is None:
         assert module is not None
         return Backbone(copy.deepcopy(module).cpu().float(), spec)
+    if not spec.is_timm:
+        return Backbone(EdgeFilters(), spec)
     network = _Tapped(_create(spec.architecture, **spec.arguments), spec)
     return Backbone(network.to(memory_format=torch.channels_last), spec)  # type: ignore[call-overload]
 

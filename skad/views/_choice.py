@@ -1,22 +1,26 @@
 """The one place that asks what kind of input there is, and picks the views for it."""
 
 import math
+import os
 from dataclasses import replace
 from typing import Any
 
 from skad._parameters import Parameters
 from skad._warn import warn
 from skad.inputs import InputFormat
-from skad.views._backbones import load_backbone
+from skad.nn import Backbone
+from skad.views._backbones import edge_backbone, load_backbone
+from skad.views._contrast import ContrastView
 from skad.views._extractor import Extractor, read_roi
+from skad.views._layout import LayoutView
 from skad.views._pixels import PixelView
 from skad.views._pooled import PooledView
-from skad.views._positions import PositionView
+from skad.views._positions import EdgeView, PositionView, TokenView
 from skad.views._scorer import Scorer
 from skad.views._table import DictionaryView, TableView
 from skad.views._view import Plan, View
 
-RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_dinov2.lvd142m"
+RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_reg4_dinov2.lvd142m"
 
 _UNUSED = {
     "asymmetric": "There is no kernel to make asymmetric in {0}, so the network is dense. "
@@ -24,8 +28,14 @@ _UNUSED = {
     "channels": "channels has no effect on a table's dictionary. sparsity=0 gives a network.",
     "memory": "memory caches a backbone's features, so it has no effect on {0}.",
 }
-_PIXEL_SIDE = 128
+# Sides of squares with the largest area that each is given by default.
+_SMALL_SIDE, _PIXEL_SIDE, _EDGE_SIDE, _DINO_SIDE, _RESNET_SIDE = 32, 128, 256, 252, 384
+_BLOCKS = (2, 4, 6, 8, 9)  # of a transformer's twelve; later ones see the subject, not its details
+_FLOOR = 0.1
+_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.01, "most_peaks": 24}
 _LONGEST = 8  # times the side of a square of the same area
+
+_Choice = tuple[list[Backbone], list[View]]
 
 
 def with_working_size(params: Parameters, form: InputFormat) -> InputFormat:
@@ -42,12 +52,18 @@ def with_working_size(params: Parameters, form: InputFormat) -> InputFormat:
     side = math.sqrt(math.prod(native))
     if params.preset:
         size = _PIXEL_SIDE, _PIXEL_SIDE
-    elif params.backbone is None:
-        size = _at_most(native, _PIXEL_SIDE)
-    else:
+    elif params.backbone is not None:
         # Multiples of the stride of the automatic backbones. Tiny images gain from enlarging.
-        most, multiple = (168, 14) if params.pooling == "mean" else (384, 16)
+        most, multiple = (168, 14) if params.pooling == "mean" else (_RESNET_SIDE, 16)
         size = _with_side(native, min(max(2 * side, 112), most), multiple)
+    else:
+        size = _at_most(native, _EDGE_SIDE if _is_composite(params) else _PIXEL_SIDE)
+    if (factor := side / math.sqrt(math.prod(size))) > 4 and not params.preset:
+        warn(
+            f"Images of {native[0]}×{native[1]} are reduced to {size[0]}×{size[1]}, so defects "
+            f"under about {round(2 * factor)} pixels across may be lost. To keep them, set "
+            f"image_size={native}; time grows with the area."
+        )
     return replace(form, size=size)
 
 
@@ -58,20 +74,73 @@ def pick_views(params: Parameters, form: InputFormat) -> Scorer:
     if form.size is None:
         table = DictionaryView if getattr(params, "sparsity", 0) and not plain else TableView
         return Scorer(Extractor(form, []), [table(shape=form.shape, pooling=pooling, plain=plain)])
-    roi = None if params.roi is None else read_roi(params.roi)
-    views: list[View]
-    if params.backbone is None:
-        backbones = []
-        views = [PixelView(shape=form.working_shape, pooling=pooling, plain=plain)]
-    elif params.pooling == "mean":
-        name = DINO if params.backbone == "auto" else params.backbone
-        backbones = [load_backbone(name, form, form.size, (1, 2, 3, 8, 11, 12), pooled=True)]
-        views = [PooledView(backbone=0)]
+    if params.backbone is not None:
+        backbones, views = _on_features(params, form, form.size)
+    elif _is_composite(params) and math.prod(form.size) > _SMALL_SIDE**2:
+        backbones, views = _on_pixels_and_edges(form, form.size)
     else:
-        name = RESNET if params.backbone == "auto" else params.backbone
-        backbones = [load_backbone(name, form, form.size, (4, 8), pooled=False)]
-        views = [PositionView(backbone=0, plain=plain)]
+        backbones, views = [], [PixelView(shape=form.working_shape, pooling=pooling, plain=plain)]
+    views += [ContrastView()] * _is_composite(params)
+    roi = None if params.roi is None else read_roi(params.roi)
     return Scorer(Extractor(form, backbones, roi), views)
+
+
+def needs_value_range(params: Parameters, form: InputFormat) -> bool:
+    """Whether `pick_views` needs the range of the images' values, for a backbone's input."""
+    is_large = math.prod(form.size or ()) > _SMALL_SIDE**2
+    return params.backbone is not None or (_is_composite(params) and is_large)
+
+
+def _is_composite(params: Parameters) -> bool:
+    """The papers' own score is of the whole image's pixels alone."""
+    is_plain = params.preset or (params.error == "plain" and params.backbone is None)
+    return params.pooling == "auto" and not is_plain
+
+
+def _on_pixels_and_edges(form: InputFormat, size: tuple[int, int]) -> _Choice:
+    whole = (form.shape[0], *_at_most(size, _PIXEL_SIDE))
+    edges = edge_backbone(form, [max(side, 16) for side in size])
+    detail = {"evening": 0.15, "relative": 0.6, "varied_at": (0.013, 0.02), **_DETAIL}
+    return [edges], [
+        PixelView(shape=whole, in_map=False, floor=_FLOOR, weight=0.05, weight_if_varied=0.85),
+        EdgeView(backbone=0, weight=1.0, weight_if_varied=0.15, **detail),
+        LayoutView(backbone=0, floor=_FLOOR, weight=0.25, weight_if_varied=0.0),
+    ]
+
+
+def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -> _Choice:
+    is_auto = isinstance(params.backbone, str) and params.backbone == "auto"
+    if params.pooling == "mean":
+        name = DINO if is_auto else params.backbone
+        backbone = load_backbone(name, form, size, (1, 2, 3, 8, 11, 12), pooled=True)
+        return [backbone], [PooledView(backbone=0)]
+    backbones = [load_backbone(RESNET if is_auto else params.backbone, form, size, _BLOCKS)]
+    if is_auto and params.pooling == "auto":  # the two fail on different defects
+        side = math.sqrt(math.prod(size))
+        smaller = _with_side(
+            size, max(min(side, _DINO_SIDE), side * float(os.environ.get("DS", 0.5))), 14
+        )
+        backbones.append(load_backbone(DINO, form, smaller, _BLOCKS))
+    views: list[View] = []
+    for at, backbone in enumerate(backbones):
+        common = {"backbone": at, "plain": params.error == "plain", "evening": 0.25, **_DETAIL}
+        grid = max(64, math.ceil(max(size) / 8))
+        is_tokens = backbone.spec.is_transformer
+        views.append(
+            TokenView(**common)
+            if is_tokens
+            else PositionView(relative=0.7, largest_grid=grid, **common)
+        )
+    if params.pooling == "peak":
+        return backbones, views
+    for view in views:
+        view.weight, view.weight_if_varied = 1 / len(views), 0.25 / len(views)
+    views[-1].varied_at = (0.022, 0.036)
+    return backbones, [
+        *views,
+        LayoutView(backbone=0, floor=_FLOOR, weight=0.2, weight_if_varied=0.0),
+        PooledView(backbone=at, in_map=False, floor=_FLOOR, weight=0.05, weight_if_varied=0.75),
+    ]
 
 
 def warn_of_unused(params: Parameters, plans: list[Plan], views: list[View]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import joblib
@@ -14,7 +15,7 @@ from sklearn.utils.validation import check_memory
 from torch import Tensor, nn
 
 from skad.inputs import InputFormat
-from skad.nn import Backbone, rescale
+from skad.nn import Backbone, EdgeFilters, rescale
 
 
 class Extractor(nn.Module):
@@ -30,25 +31,30 @@ class Extractor(nn.Module):
         if roi is not None:
             self.inside = _untouched(roi, form)
 
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether it has a backbone other than the edge filters."""
+        return any(not isinstance(backbone.network, EdgeFilters) for backbone in self.backbones)
+
     def copy(self) -> "Extractor":
         """One that can move to another device. It has no cache."""
         return copy.deepcopy(self, {id(self._store): None})
 
     def cache_in(self, memory: Any) -> None:
         self._store = None
-        if memory is not None and self.backbones:
+        if memory is not None and self.is_pretrained:
             memory = memory if hasattr(memory, "cache") else str(memory)
             self._store = check_memory(memory).cache(_stored, ignore=["compute"], verbose=0)
             self._key = joblib.hash((list(map(identity_of, self.backbones)), self.bfloat16))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, list[list[Tensor]]]:
-        """The batch as the views see it, and each backbone's maps of it."""
+    def forward(self, x: Tensor, only: int | None = None) -> tuple[Tensor, list[list[Tensor]]]:
+        """The batch as the views see it, and the maps of each backbone, or of `only` one."""
         if self.inside is not None:
             inside = self.inside.to(x.device)
             colour = (x * inside).sum((2, 3), keepdim=True) / inside.sum()
             x = torch.where(inside > 0, x, colour)
         if self._store is None:
-            return x, self._run(x)
+            return x, self._run(x, only)
         # By image and not by batch, so that the folds of a search share them too.
         each = [self._cached(image[None]) for image in x]
         return x, [
@@ -56,11 +62,13 @@ class Extractor(nn.Module):
             for maps in zip(*each, strict=True)
         ]
 
-    def _run(self, x: Tensor) -> list[list[Tensor]]:
-        if not self.bfloat16:
-            return [backbone(x) for backbone in self.backbones]
-        with torch.autocast(x.device.type, torch.bfloat16):
-            return [[m.bfloat16() for m in backbone(x)] for backbone in self.backbones]
+    def _run(self, x: Tensor, only: int | None = None) -> list[list[Tensor]]:
+        dtype = torch.bfloat16 if self.bfloat16 else torch.float32
+        with torch.autocast(x.device.type, dtype) if self.bfloat16 else nullcontext():
+            return [
+                [m.to(dtype) for m in backbone(x)] if only in (None, at) else []
+                for at, backbone in enumerate(self.backbones)
+            ]
 
     def _cached(self, image: Tensor) -> list[list[Tensor]]:
         def compute() -> list[list[np.ndarray]]:

@@ -26,10 +26,13 @@ class PooledView(View):
 
     def default_plan(self, sparse: bool) -> Plan:
         network = Architecture(self.shape, (256,), 48)
-        return Plan(network, Objective(), 2.5, 128, lr=2e-3, steps=1000)
+        return Plan(network, Objective(), 2.5, 128, lr=2e-3, steps=1000, steps_per_sample=6)
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
-        return super().fit_scaler(data, plan).in_float32()
+        scaler = super().fit_scaler(data, plan)
+        # Of few images, a feature's spread may be small by chance.
+        variances, n = scaler.weight**-2, sum(data.gather(len(data.samples)))
+        return Scaler(scaler.mean, (variances + variances.mean() * 8 / n).rsqrt()).in_float32()
 
     def heat(self, errors: Tensor) -> Tensor:
         return self.pool(errors).view(-1, 1, 1)

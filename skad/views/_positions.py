@@ -8,15 +8,15 @@ from typing import Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from skad._parameters import Parameters
 from skad.inputs import ArraySamples, Samples
-from skad.nn import Architecture, Moments, Objective, Scaler, stack
+from skad.nn import Architecture, Autoencoder, Moments, Objective, Scaler, stack
 from skad.views._view import Plan, TrainingSet, View
 
-_MOST_ROWS, _MOST_IMAGES = 2**16, 512
-_ROWS_AT_ONCE = 2**13
+_MOST_ROWS, _ROWS_AN_IMAGE, _ROWS_AT_ONCE = 2**16, 1024, 2**13
+_MOST_IMAGES, _FEW_IMAGES = 320, 48
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -29,9 +29,10 @@ class PositionView(View):
 
     name = "features by position"
     unused = ("asymmetric",)
+    reads_few = True
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        return stack([self._neighbourhoods(m.float()) for m in maps])
+        return stack([self._neighbourhoods(m) for m in maps])
 
     def _neighbourhoods(self, features: Tensor) -> Tensor:
         while max(features.shape[2:]) > self.largest_grid:
@@ -41,7 +42,11 @@ class PositionView(View):
 
     def default_plan(self, sparse: bool) -> Plan:
         network = Architecture(self.shape[:1], (256,), 32)
-        return Plan(network, Objective(focus=2.0), 0, 1024, lr=3e-3, steps=400, most_epochs=30)
+        if sparse:  # a dictionary: one layer each way, and a wide code
+            network = Architecture(
+                self.shape[:1], (), 512, n_active=min(16, self.shape[0] // 4 + 1)
+            )
+        return Plan(network, Objective(focus=2.0), 0, 512, 3e-3, steps=384, steps_per_sample=3)
 
     def plan(self, params: Parameters) -> Plan | None:
         plan = super().plan(params)
@@ -50,45 +55,124 @@ class PositionView(View):
             return plan
         return replace(plan, batch_size=plan.batch_size * math.prod(self.shape[1:]))  # of images
 
+    def variety(self, data: TrainingSet) -> float:
+        """How far an image is from the next one, beside how much its positions differ.
+
+        The nearest counts, and not the mean, so that a few variants or lightings are no variety.
+        """
+        images = [
+            self._inside(image[None]).float() for b in data.chunks(_FEW_IMAGES) for image in b
+        ]
+        shares = data.gather([(rows.mean(0), rows.var(0, correction=0).sum()) for rows in images])
+        means, within = map(
+            torch.stack, zip(*(pair for own in shares for pair in own), strict=True)
+        )
+        gaps = torch.cdist(means, means).fill_diagonal_(math.inf).amin(1).square()
+        # Among few images, the next one is further away.
+        return float(gaps.median() / (within.mean() + 1e-30)) * len(gaps) / (len(gaps) + 24)
+
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
-        rows = self._draw(data, _MOST_ROWS // 4)
+        rows = self._draw(data, _MOST_ROWS // 8, _FEW_IMAGES)
         moments = data.total(iter([Moments.of(rows, covariance=True)]))
+        if plan and plan.architecture.bounded:
+            return Scaler.bounding(moments.low, moments.high).in_float32()
         return Scaler.whitening(moments, floor=0.05).in_float32()
 
     def n_rows(self, n_samples: int) -> int:
-        return min(n_samples * math.prod(self.shape[1:]), _MOST_ROWS)
+        area = math.prod(self.shape[1:])
+        return min(n_samples * min(area, max(_ROWS_AN_IMAGE, area // 4)), _MOST_ROWS)
 
     def rows(self, data: TrainingSet) -> Samples:
-        """Positions from all images at once. Those of one image are too alike to learn from."""
-        return ArraySamples(self._draw(data, _MOST_ROWS // (16 if data.is_held_out else 1)).numpy())
+        count = self.n_rows(len(data.samples))
+        if data.is_held_out:
+            return ArraySamples(
+                self._unusual(data, min(count, _ROWS_AN_IMAGE), _FEW_IMAGES).numpy()
+            )
+        return ArraySamples(self._unusual(data, count, _MOST_IMAGES).numpy())
 
-    def _draw(self, data: TrainingSet, count: int) -> Tensor:
-        rng, covered, drawn = np.random.default_rng(data.seed), self.covered(self.shape[1:]), []
-        each = math.ceil(count / len(range(0, len(data.samples), _step(data))))
-        for batch in data.chunks(_MOST_IMAGES):
-            grid = batch.movedim(1, -1)
-            rows = (grid if covered is None else grid[:, covered.cpu()]).flatten(0, -2)
-            drawn.append(rows[rng.permutation(len(rows))[: each * len(batch)]].float())
+    def scale(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def initialise(self, network: Autoencoder, data: TrainingSet) -> None:
+        """A dictionary starts from training rows, which saves most of its steps."""
+        layers = [chain[0] for chain in (network.encoder, *network.decoders)]  # type: ignore[index]
+        if network.architecture.n_active and not network.architecture.channels:
+            atoms = F.normalize(self._unusual(data, len(layers[0].weight), _FEW_IMAGES))
+            atoms = atoms.to(layers[0].weight)
+            for at, layer in enumerate(layers):
+                # What is left of the random weights sets the decoders apart.
+                layer.weight.data.mul_(0.1).add_(atoms.T / 2 if at else atoms)
+                nn.init.zeros_(layer.bias)
+
+    def _unusual(self, data: TrainingSet, count: int, n_images: int) -> Tensor:
+        """Scaled positions of many images, the unusual ones more often than the background."""
+        device, rows = (
+            self.scaler.mean.device,
+            self._draw(data, count + min(8 * count, 2**15), n_images),
+        )
+        rows = torch.cat([self.scaler(part.to(device)).cpu() for part in rows.split(_ROWS_AT_ONCE)])
+        odds = _mean_square(rows).double().numpy() + 1e-9
+        return rows[np.random.default_rng(data.seed).choice(len(rows), count, p=odds / odds.sum())]
+
+    def _draw(self, data: TrainingSet, count: int, n_images: int) -> Tensor:
+        """About `count` positions, from about `n_images`."""
+        rng, drawn = np.random.default_rng(data.seed), []
+        each = math.ceil(count / len(data.spread(n_images)))
+        for batch in data.chunks(n_images):
+            rows = self._inside(batch)
+            drawn.append(rows[rng.permutation(len(rows))[: each * len(batch)]])
         return torch.cat(drawn)
+
+    def _inside(self, features: Tensor) -> Tensor:
+        grid, covered = features.movedim(1, -1), self.covered(self.shape[1:])
+        return (grid if covered is None else grid[:, covered]).flatten(0, -2)
 
     def error_maps(self, features: Tensor) -> list[Tensor]:
         rows = features.movedim(1, -1).flatten(0, -2)
-        parts = [rows] if torch.compiler.is_exporting() else rows.split(_ROWS_AT_ONCE)
-        errors = torch.cat([self._errors(self.scaler(part)) for part in parts], dim=1)
+        if torch.compiler.is_exporting():
+            errors = self._errors(rows)
+        else:  # as precisely as the backbone has run
+            with torch.autocast(rows.device.type, torch.bfloat16, rows.dtype == torch.bfloat16):
+                errors = torch.cat([self._errors(part) for part in rows.split(_ROWS_AT_ONCE)], 1)
         return [*errors.view(len(errors), -1, *features.shape[2:])]
 
-    def _errors(self, x: Tensor) -> Tensor:
-        errors = torch.stack([(x - r).square_().mean(1) for r in self.reconstructions(x)])
+    def _errors(self, rows: Tensor) -> Tensor:
+        x = self.scaler(rows)
+        errors = torch.stack([_mean_square(x - r) for r in self.reconstructions(x)])
         # Busy places are harder to reconstruct without being any less normal.
-        return errors if self.plain else errors * (x.square().mean(1) + 0.3) ** -self.relative
+        return errors if self.plain else errors * (_mean_square(x) + 0.3) ** -self.relative
 
     def best(self, maps: list[Tensor]) -> Tensor:
         return torch.stack(maps).amin(0)  # each position has a winner of its own
 
     def encode(self, features: Tensor) -> Tensor:
         code = super().encode(features.movedim(1, -1).flatten(0, -2))
-        return code.view(len(features), -1, code.shape[1]).mT.flatten(1)
+        return code.view(-1, math.prod(features.shape[2:]), code.shape[1]).mT.flatten(1)
 
 
-def _step(data: TrainingSet) -> int:
-    return max(1, len(data.samples) // _MOST_IMAGES)
+@dataclass(kw_only=True, eq=False, repr=False)
+class TokenView(PositionView):
+    """A transformer's tokens, which know their neighbours already. Its blocks are averaged."""
+
+    def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
+        tokens = torch.stack([m.movedim(1, -1) for m in maps])
+        return F.layer_norm(tokens, tokens.shape[-1:]).mean(0).movedim(-1, 1)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class EdgeView(PositionView):
+    """The responses of `EdgeFilters`, for details without a download."""
+
+    name = "pixels"
+    unused = ("memory", "asymmetric")
+
+    def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
+        return maps[0]
+
+    def default_plan(self, sparse: bool) -> Plan:
+        plan = super().default_plan(sparse)
+        return plan.with_network(latent_dim=256) if sparse else plan
+
+
+def _mean_square(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32).square() / rows.shape[1]

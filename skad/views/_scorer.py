@@ -4,12 +4,13 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from skad.nn import rescale
 from skad.views._extractor import Extractor
-from skad.views._view import View
+from skad.views._view import TrainingSet, View
 
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -46,6 +47,12 @@ class Scorer(nn.Module):
         """What each view reconstructs of a batch of the input."""
         return self._features(*self.extractor(x))
 
+    def features_of(self, at: int, x: Tensor) -> Tensor:
+        """Those of one view, for which only its own backbone runs."""
+        view = self.views[at]
+        x, maps = self.extractor(x, only=view.backbone)
+        return view.features(x, _maps_of(view, maps))
+
     def judge(self, features: Sequence[Tensor], with_heat: bool = False) -> tuple[Tensor, Any]:
         """Scores from features; and with them, if wanted, heat maps."""
         finest = self.views[self.finest]
@@ -61,6 +68,14 @@ class Scorer(nn.Module):
         # NaN comes from overflow on huge values, which are as anomalous as can be.
         scores = finest.pool(errors).nan_to_num(_LARGEST, _LARGEST, 0)
         return scores, finest.heat(errors) if with_heat else None
+
+    def weigh(self, data: Sequence[TrainingSet]) -> None:
+        """Where each image shows another subject, new details are normal, and the whole counts."""
+        for view, own in zip(self.views, data, strict=True):
+            if view.varied_at:
+                share = float(np.interp(view.variety(own), view.varied_at, (0, 1)))
+                for each in (v for v in self.views if v.weight_if_varied is not None):
+                    each.weight += share * (each.weight_if_varied - each.weight)
 
     def measure(self, features: Sequence[Tensor]) -> Tensor:
         """Each sample's score, beside the highest value of its heat map."""

@@ -26,8 +26,7 @@ from skad.nn import (
 )
 from skad.synthetic import image_anomalies
 
-_PEAK_SHARE = 0.005
-_USUAL_SAMPLES = 48
+_USUAL_SAMPLES = 24
 
 VIEWS: dict[str, type["View"]] = {}  # by the name that a saved file gives them
 
@@ -44,6 +43,7 @@ class Plan:
     steps: int
     most_epochs: int = 200
     steps_per_sample: float = math.inf  # beyond the first 60, so that few samples fit sooner
+    blotches: int = 8  # along each side of an image's noise
     anneal: bool = True
 
     def with_network(self, **changes: Any) -> "Plan":
@@ -67,10 +67,13 @@ class TrainingSet:
     seed: int
     is_held_out: bool = False
 
+    def spread(self, most: int | None) -> np.ndarray:
+        """All the rows, or `most` that are spread over them."""
+        n = len(self.samples)
+        return np.arange(n) if most is None or n <= most else np.arange(most) * n // most
+
     def chunks(self, most: int | None = None) -> Iterator[Tensor]:
-        """All the samples, or about `most` that are spread over them."""
-        step = max(1, len(self.samples) // most) if most else 1
-        return read_chunks(self.samples, np.arange(0, len(self.samples), step))
+        return read_chunks(self.samples, self.spread(most))
 
     def total(self, parts: Iterator[Any]) -> Any:
         """The sum of `parts`, over all processes."""
@@ -90,17 +93,23 @@ class View(nn.Module):
     pooling: Literal["mean", "peak"] = "mean"
     plain: bool = False  # the papers' error, without skad's refinements
     weight: float = 1.0  # the power of its error in the product of all views'
+    weight_if_varied: float | None = None  # that power, where every image shows another subject
+    varied_at: tuple[float, float] | None = (
+        None  # the `variety` over which all powers move to those
+    )
     in_map: bool = True  # its errors are multiplied position by position, not as a score
     floor: float = 0.0  # the share of its usual error that is added to every error
     evening: float = 0.0  # errors are divided by their position's usual error to this power
     sigma: float | None = None  # of the blur of its map, in positions; None grows with the map
-    most_peaks: int | None = None  # the most positions that "peak" averages
+    peak_share: float = 0.005  # of the positions, that "peak" averages
+    most_peaks: int | None = None  # a limit on that, so that large images dilute no defect
 
     name: ClassVar[str]  # in messages
     unused: ClassVar[tuple[str, ...]] = ()  # parameters that have no effect on it
     # The share of the samples that each round of screening drops, in multiples of `contamination`.
     suspects: ClassVar[tuple[int, ...]] = (3, 3, 3, 3, 2)
     has_frames: ClassVar[bool] = True  # of which some may be blank, or otherwise broken as a whole
+    reads_few: ClassVar[bool] = False  # of the training samples, so it may compute them on demand
     anomalies: ClassVar = staticmethod(image_anomalies)
 
     def __init_subclass__(cls) -> None:
@@ -131,8 +140,8 @@ class View(nn.Module):
             plan = _thesis_plan(plan.architecture.shape)
         network, n_active = plan.architecture, None
         latent_dim = int(chosen(params.latent_dim, network.latent_dim))
-        if network.n_active and latent_dim > 1:
-            n_active = min(network.n_active, latent_dim // 2)
+        if network.n_active and latent_dim >= 8:
+            n_active = min(network.n_active, latent_dim // 4)
         return replace(
             plan,
             noise=float(chosen(params.noise, plan.noise)),
@@ -152,6 +161,10 @@ class View(nn.Module):
     def screen(self, samples: Samples, rows: Rows, names: Any) -> Samples:
         """A chance to mend the features of a fit's `rows`, whose columns may have `names`."""
         return samples
+
+    def variety(self, data: TrainingSet) -> float:
+        """How much the training images differ as a whole. Needed only with `varied_at`."""
+        raise NotImplementedError
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         moments = data.total(map(Moments.of, data.chunks()))
@@ -235,7 +248,9 @@ class View(nn.Module):
         if self.pooling == "mean":
             return self._masked(errors).flatten(1).mean(1)
         flat = self.heat(errors).flatten(1)
-        count = min(max(1, round(_PEAK_SHARE * flat.shape[1])), self.most_peaks or flat.shape[1])
+        count = min(
+            max(1, round(self.peak_share * flat.shape[1])), self.most_peaks or flat.shape[1]
+        )
         return flat.topk(count, sorted=False).values.mean(1)
 
     def encode(self, features: Tensor) -> Tensor:
