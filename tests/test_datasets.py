@@ -170,6 +170,36 @@ def test_wrong_metadata_is_refused(ham, old, new, message):
         load_ham10000(ham)
 
 
+@pytest.mark.parametrize("name", ["HAM10000_metadata.tab", "HAM10000_metadata"])
+def test_ham10000_reads_the_metadata_of_harvard_dataverse(ham, name):
+    expected, path = load_ham10000(ham, subset="all"), ham / "HAM10000_metadata.csv"
+    lines = [
+        "\t".join(f'"{cell}"' for cell in line.split(",")) for line in path.read_text().split("\n")
+    ]
+    path.rename(ham / name).write_text("\n".join(lines))
+    data = load_ham10000(ham, subset="all")
+    assert all(np.array_equal(data[field], expected[field]) for field in expected)
+
+
+@pytest.mark.parametrize("mask", ["masks/{}.png", "Masks/{}.jpg", "A/{}.png", "gt/{}.bmp"])
+def test_ham10000_never_takes_a_mask_for_its_image(ham, mask):
+    expected = load_ham10000(ham, subset="all").X
+    for path in expected:
+        touch(ham / mask.format(Path(path).stem))
+    assert_array_equal(load_ham10000(ham, subset="all").X, expected)
+    Path(expected[0]).unlink()
+    with pytest.raises(FileNotFoundError, match="1 of the 24"):
+        load_ham10000(ham)
+
+
+def test_ham10000_takes_copies_but_not_two_pictures_of_one_name(ham):
+    touch(ham / "copy" / "ISIC_03.jpg")
+    assert len(load_ham10000(ham, subset="all").X) == 24
+    save(np.zeros((4, 4)), ham / "copy" / "ISIC_03.jpg")
+    with pytest.raises(ValueError, match=r"ISIC_03.*different files"):
+        load_ham10000(ham)
+
+
 def test_ham10000_names_what_is_missing(ham):
     with pytest.raises(FileNotFoundError, match=r"HAM10000_metadata\.csv"):
         load_ham10000(ham / "HAM10000_images_part_1")
@@ -218,10 +248,19 @@ def test_mvtec_names_what_is_missing(bottle):
     (bottle / "ground_truth" / "cut" / "001_mask.png").unlink()
     with pytest.raises(FileNotFoundError, match=r"no mask for .*cut.001"):
         load_mvtec(bottle, subset="test")
+
+
+@pytest.mark.parametrize("leftover", ["README.txt", "ground_truth/cut/.gitkeep"])
+def test_mvtec_without_masks(bottle, leftover):
+    expected = load_mvtec(bottle, subset="test")
     (bottle / "ground_truth").rename(bottle / "old")
-    with pytest.raises(FileNotFoundError, match="ground_truth"):
-        load_mvtec(bottle, subset="test")
-    assert len(load_mvtec(bottle).X) == 2
+    touch(bottle / leftover)
+    test = load_mvtec(bottle, subset="test")
+    assert_array_equal(test.X, expected.X)
+    assert test.masks is None
+    with pytest.raises(ValueError, match="has no masks"):
+        load_masks(test.masks, 8)
+    assert load_mvtec(bottle).masks.tolist() == [None, None]
 
 
 def driver_of(path):

@@ -1,17 +1,19 @@
 """HAM10000: dermatoscopic images of skin lesions."""
 
+import csv
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 from sklearn.utils import Bunch
 
-from skad.datasets._csv import read_columns
 from skad.datasets._subsets import Seed, SubsetName, find_normal, split_groups, take_subset
 from skad.inputs import list_images
 
 _DIAGNOSES = ("akiec", "bcc", "bkl", "df", "mel", "nv", "vasc")
+_MASK_FOLDER = re.compile(r"(?<![a-z])(mask|segmentation)|ground.?truth")
 
 
 def load_ham10000(
@@ -29,8 +31,8 @@ def load_ham10000(
     Parameters
     ----------
     folder : str or path-like
-        Holds `HAM10000_metadata.csv`, and the images in any folders below it. If it has a
-        `split.csv`, with the columns `image_id` and `split`, that is the split.
+        Holds `HAM10000_metadata.csv` or `.tab`, and the images in any folders below it. If it has
+        a `split.csv`, with the columns `image_id` and `split`, that is the split.
     normal : str, default "nv"
         The normal diagnosis.
     subset : {"train", "test", "all"}, default "train"
@@ -49,8 +51,9 @@ def load_ham10000(
         `X` holds paths, `classes` diagnoses and `groups` lesion ids. `follow_up` is True for an
         image from follow-up imaging, which only nevi have.
     """
-    metadata, split = Path(folder, "HAM10000_metadata.csv"), Path(folder, "split.csv")
-    ids, lesions, classes, methods = read_columns(
+    names = [Path(folder, f"HAM10000_metadata{suffix}") for suffix in (".csv", ".tab", ".tsv", "")]
+    metadata, split = next(filter(Path.is_file, names), names[0]), Path(folder, "split.csv")
+    ids, lesions, classes, methods = _read_columns(
         metadata, "image_id", "lesion_id", "dx", "dx_type"
     )
     _require_unique(metadata, ids)
@@ -73,9 +76,33 @@ def load_ham10000(
     )
 
 
+def _read_columns(path: Path, *names: str) -> list[np.ndarray]:
+    """The columns `names`, none of whose cells may be empty."""
+    # The columns that are used are ASCII, whatever the encoding of the others.
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        delimiter = "\t" if "\t" in file.readline() else ","
+        file.seek(0)
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    lines = [(number, cells) for number, cells in lines if any(cells)]
+    header = [cell.lower() for cell in lines[0][1]] if lines else []
+    if any(header.count(name) != 1 for name in names):
+        raise ValueError(
+            f"'{path}' must be tab- or comma-separated UTF-8 that starts with a header with each "
+            f"of {', '.join(names)} once, but it starts with {','.join(header)[:80]!r}."
+        )
+    rows = []
+    for number, cells in lines[1:]:
+        row = dict(zip(header, cells, strict=False))
+        if missing := [name for name in names if not row.get(name)]:
+            raise ValueError(f"Line {number} of '{path}' has no {missing[0]}.")
+        rows.append(row)
+    return [np.array([row[name] for row in rows], dtype=str) for name in names]
+
+
 def _read_sides(path: Path, ids: np.ndarray) -> np.ndarray:
     """An image that the file does not list is on neither side."""
-    listed, sides = read_columns(path, "image_id", "split")
+    listed, sides = _read_columns(path, "image_id", "split")
     _require_unique(path, listed)
     _require_among(path, "split", sides, ("train", "test"))
     if unknown := np.setdiff1d(listed, ids).tolist():
@@ -85,7 +112,19 @@ def _read_sides(path: Path, ids: np.ndarray) -> np.ndarray:
 
 
 def _find_images(folder: str | os.PathLike[str], ids: np.ndarray) -> np.ndarray:
-    path_of = {Path(path).stem: path for path in list_images(folder)}
+    """Masks may bear their images' names. They are told by their folder, or as not being JPEG."""
+    wanted = set(ids.tolist())
+    paths = [
+        path
+        for path in list_images(folder)
+        if Path(path).stem in wanted
+        and not _MASK_FOLDER.search(str(Path(path).relative_to(folder)).lower())
+    ]
+    path_of: dict[str, str] = {}
+    for path in [path for path in paths if path.lower().endswith((".jpg", ".jpeg"))] or paths:
+        first = path_of.setdefault(Path(path).stem, path)
+        if first != path and os.path.getsize(first) != os.path.getsize(path):  # not a mere copy
+            raise ValueError(f"{first!r} and {path!r} are different files for one image.")
     if missing := [image for image in ids.tolist() if image not in path_of]:
         raise FileNotFoundError(
             f"'{folder}' lacks {len(missing)} of the {len(ids)} images in its metadata, "

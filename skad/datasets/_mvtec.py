@@ -24,7 +24,7 @@ def load_mvtec(
     Parameters
     ----------
     category_folder : str or path-like
-        Holds `train/good`, `test/<class>` and `ground_truth/<class>`.
+        Holds `train/good`, `test/<class>` and, if the set has masks, `ground_truth/<class>`.
     subset : {"train", "test", "all"}, default "train"
     shuffle : bool, default True
     random_state : int, RandomState or None, default 0
@@ -34,7 +34,8 @@ def load_mvtec(
     -------
     Bunch
         `X` holds paths, `classes` is "good" or the kind of defect, and `groups` is None. `masks`
-        holds the path of each defect's mask, for `load_masks`, and None for a good image.
+        holds the path of each defect's mask, for `load_masks`, and None for a good image. If there
+        are defects but the set has no masks, `masks` itself is None.
     """
     folder = Path(category_folder)
     if not ((folder / "train" / "good").is_dir() and (folder / "test").is_dir()):
@@ -46,9 +47,11 @@ def load_mvtec(
     X, classes = map(np.concatenate, zip(train, test, strict=True))
     sides = np.repeat(["train", "test"], [len(train[0]), len(test[0])])
     is_normal = find_normal(classes, "good")
-    masks, has_mask = np.full(len(X), None), ~is_normal & (sides == "test")
-    if subset != "train":  # a set without masks can still be trained on
-        masks[has_mask] = _find_masks(folder / "ground_truth", X[has_mask], classes[has_mask])
+    masks, is_defect = np.full(len(X), None), ~is_normal & (sides == "test")
+    needs_masks = subset != "train" and is_defect.any()
+    has_masks = any(folder.glob("ground_truth/*/[!.]*"))
+    if needs_masks and has_masks:
+        masks[is_defect] = _find_masks(folder / "ground_truth", X[is_defect], classes[is_defect])
     return take_subset(
         subset,
         sides,
@@ -58,19 +61,19 @@ def load_mvtec(
         X=X,
         classes=classes,
         groups=None,
-        masks=masks,
+        masks=None if needs_masks and not has_masks else masks,
     )
 
 
 def load_masks(
-    masks: Sequence[str | os.PathLike[str] | None] | np.ndarray, size: int | tuple[int, int]
+    masks: Sequence[str | os.PathLike[str] | None] | np.ndarray | None, size: int | tuple[int, int]
 ) -> np.ndarray:
     """Read the `masks` of `load_mvtec`.
 
     Parameters
     ----------
     masks : sequence of paths or None
-        None gives an empty mask.
+        An item that is None gives an empty mask. The None of a set without masks is refused.
     size : int or (height, width)
 
     Returns
@@ -78,6 +81,8 @@ def load_masks(
     ndarray of bool, (n, height, width)
         True where there is a defect.
     """
+    if masks is None:  # empty masks would count every defect's pixels as good
+        raise ValueError("masks is None: the data set has no masks in ground_truth/<class>.")
     height, width = np.broadcast_to(size, 2).tolist()
     defects = np.zeros((len(masks), height, width), bool)
     for row, path in enumerate(masks):
@@ -91,8 +96,6 @@ def load_masks(
 
 
 def _find_masks(folder: Path, images: np.ndarray, classes: np.ndarray) -> list[str | None]:
-    if len(images) == 0:
-        return []
     mask_of = {
         (kind, Path(path).stem.removesuffix("_mask")): str(path)
         for path, kind in zip(*list_classes(folder), strict=True)
