@@ -1,12 +1,14 @@
 """The `skad` command. Each subcommand is the `run` function of the module named after it."""
 
 import gc
+import io
+import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 from types import ModuleType
 
-from skad.cli._messages import say, show_warning
 from skad.cli._parser import make_parser
 
 __all__ = ["main"]
@@ -16,6 +18,19 @@ _FAILED, _INTERRUPTED = 1, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    # Without a console, as under pythonw, both streams are None.
+    with redirect_stdout(sys.stdout or io.StringIO()), redirect_stderr(sys.stderr or io.StringIO()):
+        return _run(argv)
+
+
+def say(kind: str, message: object) -> None:
+    """Print a warning or an error on one line."""
+    if isinstance(message, OSError) and message.filename:
+        message = f"{message.strerror}: {message.filename!r}"
+    print(f"skad: {kind}:", *str(message).splitlines(), file=sys.stderr)
+
+
+def _run(argv: Sequence[str] | None) -> int:
     try:
         args = make_parser().parse_args(argv)
     except SystemExit as stop:
@@ -23,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command = _load(args.command)
         with warnings.catch_warnings():
-            warnings.showwarning = show_warning
+            warnings.showwarning = lambda message, *_, **__: say("warning", message)
             return command.run(args) or 0
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -36,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _load(command: str) -> ModuleType:
     """Imported only now: torch takes seconds to load, and help does not need it."""
-    # A fifth of that time, and most of the exit, would go on searching its modules for garbage.
+    # Garbage collection over torch's modules would take a fifth of that time, and slow the exit.
     gc.disable()
     try:
         return import_module(f"skad.cli._{command}")

@@ -1,13 +1,12 @@
 """The files that commands read and write."""
 
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import joblib
 
-from skad._atomic import atomic_path
+from skad._atomic import atomic_path, check_writable
 from skad.detectors import AutoencoderDetector
 from skad.inputs import list_images, require_one_folder
 
@@ -29,7 +28,7 @@ def subfolders(paths: Sequence[str], folder: str, depth: int = 1) -> list[str]:
 
 def check_output(output: str, inputs: Sequence[str] = ()) -> None:
     """Fail now rather than after a long run."""
-    target = Path(output).resolve()
+    target = Path(os.path.realpath(output))
     if output.endswith(os.sep) or (target.exists() and not target.is_file()):
         raise ValueError(f"Cannot write {output!r}: it must name a regular file.")
     if target.exists():
@@ -38,7 +37,7 @@ def check_output(output: str, inputs: Sequence[str] = ()) -> None:
         if not os.access(target, os.W_OK):
             raise ValueError(f"Cannot write {output!r}: it is read-only.")
     try:
-        tempfile.TemporaryFile(dir=target.parent).close()
+        check_writable(target.parent)
     except OSError as error:
         raise ValueError(f"Cannot write {output!r}: {error.strerror}.") from error
 
@@ -49,7 +48,7 @@ def load_detector(path: str) -> AutoencoderDetector:
     with open(path, "rb") as file:
         try:
             detector = joblib.load(file)
-        except Exception as error:  # unpickling the wrong file raises all sorts
+        except Exception as error:  # unpickling the wrong file raises exceptions of any type
             raise ValueError(f"Cannot load {path!r} as a detector: {error!r}") from error
     if not isinstance(detector, AutoencoderDetector):
         raise ValueError(f"{path!r} holds a {type(detector).__name__}, not a skad detector.")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from skad._atomic import atomic_path
 from skad._evidence import printable
+from skad.cli import say
 from skad.cli._files import check_output, load_detector, subfolders
 from skad.cli._findings import Findings
-from skad.cli._messages import say
 from skad.cli._report import write_report
 from skad.inputs import UnreadableImageError, list_images
 
