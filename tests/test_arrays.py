@@ -17,7 +17,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from torch.utils.data import TensorDataset
 
 from skad import CAEDetector
-from skad.inputs import resize
+from skad.inputs import ValueRange, resize
 
 quick = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 
@@ -212,6 +212,37 @@ def test_another_scale_is_refused_but_anomalies_are_not(trained, others):
 def test_a_dark_frame_of_a_12_bit_camera_is_an_anomaly():
     black_level = 100 + COLOUR[:1] % 8
     assert_array_equal(detector().fit(SCALES["12-bit"]).predict(black_level), -1)
+
+
+@pytest.mark.parametrize("trained", ["0-1", "0-255", "12-bit"])
+@pytest.mark.parametrize("top", [4095, 65535])
+def test_a_saturated_frame_is_an_anomaly(trained, top):
+    fitted = detector().fit(SCALES[trained])
+    assert_array_equal(fitted.predict(np.full(COLOUR[:1].shape, top, np.uint16)), -1)
+
+
+def test_a_nearly_saturated_frame_of_a_12_bit_camera_is_an_anomaly():
+    frames = np.stack([65535 - COLOUR[0].astype(int), np.full(COLOUR[0].shape, 65535)])
+    frames[1, 0] = SCALES["12-bit"][0, 0]
+    assert_array_equal(detector().fit(SCALES["12-bit"]).predict(frames), -1)
+
+
+def test_a_saturated_training_frame_leaves_the_scale_alone():
+    X = SCALES["12-bit"].copy()
+    X[5] = 65535
+    with pytest.raises(ValueError, match="another scale"):
+        detector().fit(X).predict(SCALES["16-bit"] * 2)
+
+
+@quick
+@given(st.sampled_from(list(SCALES)), st.integers(1, 23), st.integers(0, 23), st.floats(5, 1e6))
+def test_a_hot_pixel_does_not_move_white_however_the_images_are_batched(scale, cut, row, factor):
+    X = torch.tensor(SCALES[scale].astype(np.float32)).movedim(3, 1)
+    clean = ValueRange.of(X).without_outliers()
+    assert (clean.low, clean.high) == (X.min(), X.max())
+    X[row, :, 3, 4] = factor * X.abs().max()
+    found = (ValueRange.of(X[:cut]) | ValueRange.of(X[cut:])).without_outliers()
+    assert found.nominal == pytest.approx(clean.nominal, abs=0.1)
 
 
 def test_blank_training_images():

@@ -1,7 +1,10 @@
 import csv
+import errno
+import io
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +12,15 @@ from pathlib import Path
 import joblib
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import skad
+from skad._atomic import atomic_path
 from skad.cli import main
 
 QUICK = "--epochs 3 --seed 0 --set channels=4,8"
+posix = pytest.mark.skipif(os.name != "posix", reason="needs links, modes and signals")
 
 
 def run(command):
@@ -231,3 +237,79 @@ def test_ctrl_c_is_quiet_and_keeps_the_old_file(monkeypatch, capsys):
 def test_swapped_arguments_are_named(capsys):
     assert run("score test d.joblib -o scores.csv") == 1
     assert "The detector's file comes first" in capsys.readouterr().err
+
+
+@posix
+@pytest.mark.parametrize("name", ["loop.png", "loop"])
+def test_a_link_that_points_at_itself_is_one_unreadable_file(name):
+    os.symlink(name, f"test/{name}")
+    Path("scores.csv").touch()
+    assert run("score d.joblib test -o scores.csv") == 3
+    assert [row["path"] for row in read_csv() if not row["anomaly_score"]] == [f"test/{name}"]
+    assert len(read_csv()) == 25
+
+
+@posix
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_replaced_output_keeps_its_mode(mode):
+    os.chmod("d.joblib", mode)
+    assert run("calibrate d.joblib -o d.joblib") == 0
+    assert os.stat("d.joblib").st_mode & 0o777 == mode
+    with atomic_path("d.joblib") as scratch:
+        assert scratch.stat().st_mode & 0o077 == 0
+
+
+@posix
+def test_a_new_output_gets_the_usual_mode():
+    assert run("calibrate d.joblib -o new.joblib") == 0
+    Path("usual").touch()
+    assert os.stat("new.joblib").st_mode == os.stat("usual").st_mode
+
+
+@posix
+def test_sigterm_leaves_no_scratch_file():
+    code = (
+        "import signal; from skad._atomic import atomic_path\n"
+        "with atomic_path('a.csv'), atomic_path('d.joblib'): signal.raise_signal(signal.SIGTERM)"
+    )
+    before = Path("d.joblib").read_bytes()
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 143
+    assert sorted(os.listdir()) == ["d.joblib", "test", "train"]
+    assert Path("d.joblib").read_bytes() == before
+
+
+def test_writing_leaves_the_sigterm_handler_as_it_was():
+    before = signal.getsignal(signal.SIGTERM)
+    with atomic_path("a.csv"):
+        pass
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_a_failed_write_names_the_output(monkeypatch, capsys):
+    def fail(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    class Full(io.BytesIO):
+        def write(self, data):
+            return fail() if self.tell() > 1000 else super().write(data)
+
+    with pytest.raises(OSError, match=r"No space.*'a\.pt'"), atomic_path("a.pt"):
+        torch.save([torch.zeros(1000), torch.zeros(1000)], Full())
+    with pytest.raises(FileNotFoundError, match=r"'nowhere/a\.pt'"), atomic_path("nowhere/a.pt"):
+        pass
+    with pytest.raises(FileNotFoundError, match="'an input'"), atomic_path("a.pt"):
+        Path("an input").read_bytes()
+    monkeypatch.setattr(joblib, "dump", fail)
+    assert run("calibrate d.joblib -o new.joblib") == 1
+    assert "No space left on device: 'new.joblib'" in capsys.readouterr().err
+    assert sorted(os.listdir()) == ["d.joblib", "test", "train"]
+
+
+def test_commands_need_no_console(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    monkeypatch.setattr(sys, "stderr", None)
+    Path("test/empty.png").touch()
+    commands = ["--help", "fit", "fit nowhere -o x", f"fit train -o new.joblib {QUICK}"]
+    assert [run(command) for command in commands] == [0, 2, 1, 0]
+    assert run("score new.joblib test -o scores.csv") == 3
+    assert len(read_csv()) == 25

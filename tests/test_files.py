@@ -6,9 +6,12 @@ import zlib
 from collections import Counter
 from pathlib import Path
 
+import imagecodecs
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import tifffile
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,7 +22,7 @@ from sklearn.pipeline import make_pipeline
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from skad import CAEDetector, list_images
-from skad.inputs import Pictures, UnreadableImageError
+from skad.inputs import InputFormat, Pictures, UnreadableImageError, samples_in
 
 # The inverse of what each EXIF orientation asks a viewer to do.
 STORED_AS = {
@@ -100,6 +103,27 @@ def save_tiff16(pixels, path, order="<", deflate=False, **tags):
     entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in numbered)
     header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(data))
     path.write_bytes(header + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4))
+    return path
+
+
+def save_tiff(pixels, path, planar=False, **options):
+    if pixels.ndim == 3:
+        options |= {"photometric": "rgb", "planarconfig": "separate" if planar else "contig"}
+        pixels = np.moveaxis(pixels, 2, 0) if planar else pixels
+    tifffile.imwrite(path, pixels, **options)
+    return path
+
+
+def save_ppm(pixels, path, white=65535, plain=False):
+    magic = 2 + (pixels.ndim == 3) + 3 * (not plain)
+    header = f"P{magic}\n# camera 2\n{pixels.shape[1]} {pixels.shape[0]}\n{white}\n".encode()
+    body = " ".join(map(str, pixels.flat)).encode() if plain else pixels.astype(">u2").tobytes()
+    path.write_bytes(header + body)
+    return path
+
+
+def save_jpeg2000(pixels, path, **options):
+    path.write_bytes(imagecodecs.jpeg2k_encode(np.ascontiguousarray(pixels), level=0, **options))
     return path
 
 
@@ -225,6 +249,14 @@ DEEP_WRITERS = {
     "compressed tiff": lambda pixels, path: save_tiff16(pixels, path, deflate=True),
     "compressed big-endian tiff": lambda pixels, path: save_tiff16(pixels, path, ">", True),
     "turned tiff": lambda pixels, path: save_tiff16(np.rot90(pixels), path, Orientation=6),
+    "planar tiff": lambda pixels, path: save_tiff(pixels, path, planar=True),
+    "tiled bigtiff": lambda pixels, path: save_tiff(
+        pixels, path, bigtiff=True, tile=(16, 16), compression="lzw", predictor=True
+    ),
+    "ppm": save_ppm,
+    "plain ppm": lambda pixels, path: save_ppm(pixels, path, plain=True),
+    "jp2": save_jpeg2000,
+    "j2k with alpha": lambda pixels, path: save_jpeg2000(opaque(pixels), path, codecformat="j2k"),
 }
 
 
@@ -250,10 +282,146 @@ def test_white_is_zero_tiff(grey, tmp_path):
     assert_same_score(grey, path, GREY[0])
 
 
-def test_planar_16_bit_colour_is_refused_and_not_garbled(deep_colour, tmp_path):
-    path = save_tiff16(TWELVE_BIT[0], tmp_path / "a.tif", PlanarConfiguration=2)
-    with pytest.raises(UnreadableImageError, match=r"a\.tif.*separate planes"):
-        deep_colour.predict([path])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda pixels, path: save_ppm(pixels, path, white=4095),
+        lambda pixels, path: save_jpeg2000(pixels, path, bitspersample=12),
+        lambda pixels, path: save_tiff(pixels, path, bitspersample=12),
+    ],
+    ids=["ppm", "jp2", "tiff"],
+)
+def test_files_that_state_12_bits(colour, deep_colour, deep_grey, tmp_path, write):
+    path = tmp_path / "a"
+    for fitted, pixels in [(deep_colour, TWELVE_BIT[0]), (deep_grey, TWELVE_BIT[0, ..., 0])]:
+        assert_same_score(fitted, write(pixels, path), pixels)
+    assert_same_score(colour, write(TWELVE_BIT[0], path), TWELVE_BIT[0] / 4095 * 255)
+    assert_same_score(detector().fit(COLOUR * np.uint16(257)), path, TWELVE_BIT[0] / 4095 * 65535)
+    on_files = detector().fit(save_all(TWELVE_BIT, tmp_path / "good", write))
+    assert_allclose(on_files.anomaly_score(TWELVE_BIT), deep_colour.anomaly_score(TWELVE_BIT), 1e-3)
+
+
+NUMBERS = {
+    "int8": COLOUR - 128.0,
+    "int16": TWELVE_BIT - 2000.0,
+    "int32": TWELVE_BIT * 100.0,
+    "uint32": COLOUR * 2.0**24,
+    "float16": COLOUR / 255,
+    "float32": COLOUR / 255,
+    "float64": COLOUR / 7,
+}
+
+
+@pytest.mark.parametrize("dtype", NUMBERS)
+@pytest.mark.parametrize("channels", [0, slice(3)], ids=["grey", "colour"])
+def test_a_tiff_of_any_type_scores_as_its_array(tmp_path, dtype, channels):
+    array = NUMBERS[dtype][..., channels].astype(dtype)
+    save_all(array, tmp_path, save_tiff, "tif")
+    on_array = detector().fit(array)
+    expected = on_array.anomaly_score(array)
+    assert_allclose(on_array.anomaly_score(tmp_path), expected, rtol=1e-4)
+    assert_allclose(detector().fit(tmp_path).anomaly_score(array), expected, rtol=1e-3)
+
+
+def test_a_tiff_with_five_bands(colour, tmp_path):
+    array = np.concatenate([TWELVE_BIT, TWELVE_BIT[..., :2] // 2], axis=3)
+    tifffile.imwrite(path := tmp_path / "a.tif", array[0], photometric=1, planarconfig="contig")
+    assert_same_score(detector().fit(array), path, array[0])
+    tifffile.imwrite(path, array[0].astype(np.uint8), photometric=1, planarconfig="contig")
+    with pytest.raises(UnreadableImageError, match="5 channel"):
+        colour.predict(path)
+
+
+@pytest.mark.parametrize("place", ["after", "before", "unmarked", "child", "parent"])
+def test_a_thumbnail_in_a_tiff_is_passed_over(colour, deep_colour, tmp_path, place):
+    for fitted, pixels in [(colour, PICTURE), (deep_colour, TWELVE_BIT[0])]:
+        pages = [(pixels, 0), (PICTURE[::2, ::2], int(place != "unmarked"))]
+        first, second = pages[:: -1 if place in ("before", "parent") else 1]
+        with tifffile.TiffWriter(path := tmp_path / "a.tif") as tiff:
+            tiff.write(first[0], subfiletype=first[1], subifds=int(place in ("child", "parent")))
+            tiff.write(second[0], subfiletype=second[1])
+        assert_same_score(fitted, path, pixels)
+
+
+def test_the_preview_of_a_raw_file_is_not_taken_for_the_picture(colour, tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.dng") as tiff:
+        tiff.write(PICTURE[::2, ::2], subfiletype=1, subifds=1)
+        tiff.write(TWELVE_BIT[0, ..., 0], photometric="cfa")
+    with pytest.raises(UnreadableImageError, match="raw"):
+        colour.predict(path)
+
+
+@pytest.mark.parametrize("kind", DEEP_WRITERS)
+def test_a_truncated_16_bit_file_is_named(deep_colour, tmp_path, kind):
+    path = DEEP_WRITERS[kind](TWELVE_BIT[0], tmp_path / "cut")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(UnreadableImageError, match="cut"):
+        deep_colour.predict(path)
+
+
+def test_an_icc_profile_is_ignored(colour, tmp_path):
+    profile = imagecodecs.cms_profile("adobergb")
+    for name in ("a.png", "a.tif"):
+        assert_same_score(colour, save(PICTURE, tmp_path / name, icc_profile=profile), PICTURE)
+
+
+def cutouts(shade):
+    """Shapes of one shade that only alpha draws, and the same as opacities."""
+    alpha = np.where(GREY > 120, 255, 0).astype(np.uint8)[..., None]
+    return np.concatenate([np.full_like(COLOUR, shade), alpha], axis=3), alpha.repeat(3, 3) / 255
+
+
+@pytest.mark.parametrize(("shade", "background"), [(255, 0), (240, 0), (128, 255), (0, 255)])
+def test_shapes_on_a_transparent_ground_stay_visible(tmp_path, shade, background):
+    stored, opacity = cutouts(shade)
+    stored[0, -3:, -3:, :3] = 90  # a mark must not change the background
+    seen = stored[..., :3] * opacity + background * (1 - opacity)
+    joblib.dump(detector().fit(save_all(stored, tmp_path / "good")), tmp_path / "saved")
+    expected = detector().fit(seen).anomaly_score(seen)
+    assert_allclose(
+        joblib.load(tmp_path / "saved").anomaly_score(tmp_path / "good"), expected, 1e-3
+    )
+
+
+def test_no_shape_vanishes_on_the_background_of_the_training_images(colour, tmp_path):
+    (white, opacity), (black, _) = cutouts(255), cutouts(0)
+    on_white = detector().fit(save_all(white, tmp_path / "good"))
+    assert_same_score(on_white, save(black[0], tmp_path / "a.png"), 255 - 255 * opacity[0])
+    for path in [
+        save(white[0], tmp_path / "a.png"),
+        save(white[0], tmp_path / "b.png", "LA"),
+        save(white[0], tmp_path / "c.gif"),
+        save_png16(white[0] * np.uint16(257), tmp_path / "d.png"),
+        save_tiff(white[0] * (white[0, ..., 3:] > 0), tmp_path / "e.tif", extrasamples=[1]),
+    ]:
+        assert_same_score(colour, path, 255 * opacity[0])
+
+
+@pytest.mark.parametrize(
+    ("white", "hot"), [(1, 2.5), (1, 1e4), (1, -0.6), (1, -9999), (255, 400), (255, 65535)]
+)
+@pytest.mark.parametrize(
+    "where",
+    [np.s_[3, 5, 7, 0], np.s_[:, 5, 7], np.s_[3, 2:9, 2:9]],
+    ids=["one value", "in every image", "a patch"],
+)
+def test_hot_pixels_in_training_arrays_leave_the_scale_of_files_alone(tmp_path, white, hot, where):
+    array = COLOUR / 255 * white
+    array[where] = hot
+    fitted = detector(max_epochs=1).fit(array)
+    assert_same_score(fitted, save(PICTURE, tmp_path / "a.png"), PICTURE / 255 * white)
+    with pytest.raises(ValueError, match="another scale"):
+        fitted.predict(COLOUR / 255 * (256 - white))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "floor", "spot"), [("u1", 0, 255), ("u1", 1, 90), ("u2", 99, 4000)]
+)
+def test_a_few_bright_pixels_on_a_dark_ground_keep_their_scale(tmp_path, dtype, floor, spot):
+    array = ((NOISE[..., 0] % 2 + 1) * floor).astype(dtype)
+    array[np.arange(24), 8, np.arange(24)] = spot
+    fitted = detector().fit(array.astype(float))
+    assert_same_score(fitted, save(array[0], tmp_path / "a.png"), array[0])
 
 
 @pytest.mark.parametrize(
@@ -581,9 +749,10 @@ def test_inputs_without_an_order_are_refused(colour, folder):
 
 def test_a_survey_reads_all_headers_but_few_items_of_a_dataset(folder):
     dataset, rows = Items([PICTURE] * 640), np.arange(640)
-    assert Pictures(dataset).survey(rows, None) == [(16, 24, 3, None)] * 64
+    assert Pictures(dataset).survey(rows, None) == [(16, 24, 3, None, None)] * 64
     assert dataset.n_reads == 64
-    assert Pictures([folder / "000.png"] * 640).survey(rows, None) == [(16, 24, 3, 255)] * 640
+    files = Pictures([folder / "000.png"] * 640)
+    assert files.survey(rows, None) == [(16, 24, 3, 255, None)] * 640
 
 
 def test_a_png_whose_orientation_follows_its_pixels(colour, tmp_path):
@@ -592,4 +761,35 @@ def test_a_png_whose_orientation_follows_its_pixels(colour, tmp_path):
     tags, pixels, end = (data.index(name) - 4 for name in (b"eXIf", b"IDAT", b"IEND"))
     path.write_bytes(data[:tags] + data[pixels:end] + data[tags:pixels] + data[end:])
     assert_same_score(colour, path, PICTURE, rtol=1e-4)
-    assert colour.anomaly_map([path], "input").shape == (1, 16, 24)
+    assert sizes_of([path]) == {0: (16, 24)}
+
+
+def sizes_of(items):
+    samples = samples_in(Pictures(items), InputFormat((3, 8, 8), (8, 8), file_white=255), print)
+    samples.read(np.arange(len(items)))
+    return samples.sizes
+
+
+def test_reading_records_the_upright_sizes_as_stored(tmp_path):
+    large = pictures(1, 161, 243)[0]
+    items = [
+        save(np.rot90(large), tmp_path / "a.jpg", exif=orientation(6)),
+        tmp_path / "missing.png",
+        save(np.rot90(large), tmp_path / "a.tif", "CMYK", exif=orientation(6)),
+        Image.fromarray(PICTURE),
+        torch.zeros(3, 9, 11),
+    ]
+    assert sizes_of(items) == {0: (161, 243), 2: (161, 243), 3: (16, 24), 4: (9, 11)}
+
+
+def test_a_drafted_pil_image_is_scored_as_drafted(tmp_path):
+    with Image.open(save(pictures(1, 64, 96)[0], tmp_path / "a.jpg")) as image:
+        image.draft(None, (48, 32))
+        assert sizes_of([image]) == {0: (32, 48)}
+
+
+def test_one_file_starts_no_threads(colour, folder, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    expected = colour.anomaly_score(folder)[0]
+    monkeypatch.setattr("threading.Thread.start", lambda _: pytest.fail("a thread was started"))
+    assert_allclose(colour.anomaly_score(folder / "000.png"), expected, rtol=1e-4)

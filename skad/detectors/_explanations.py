@@ -35,7 +35,7 @@ def heat_maps(model: Model, source: Any, size: MapSize) -> np.ndarray | list[np.
     if not (is_own and isinstance(source, Pictures)):
         own = _own_size(model.form, source)
         return _maps(model, source, own if size is None or is_own else tuple(size))
-    headers = source.headers(np.arange(len(source)), model.form.flat_shape, thorough=True)
+    headers = source.headers(np.arange(len(source)), model.form.flat_shape)
     sizes = [header[:2] for header in headers]
     if len(set(sizes)) == 1:
         return _maps(model, source, sizes[0])

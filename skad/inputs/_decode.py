@@ -1,4 +1,4 @@
-"""Decoding one picture with Pillow."""
+"""From a file or a PIL image to upright, opaque pixels."""
 
 import io
 import os
@@ -7,22 +7,15 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from skad.inputs._deep_colour import is_deep_colour, read_deep_colour
+from skad.inputs._codecs import SIDEWAYS, Opened, open_file, open_pil
 
 MAX_PIXELS = 80_000_000
-_GREY = {"1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
-# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the tags, and fails on odd ones.
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# The axes to flip for each EXIF orientation, after a sideways image has been transposed.
+_FLIPS: dict[int | None, tuple[int, ...]] = {
+    2: (1,), 3: (0, 1), 4: (0,), 5: (), 6: (1,), 7: (0, 1), 8: (0,)
+}  # fmt: skip
 
 
 class UnreadableImageError(ValueError):
@@ -40,13 +33,14 @@ class Header(NamedTuple):
     height: int
     width: int
     channels: int
-    white: int | None  # the value of full brightness; floating-point pictures have none
+    white: int | None  # the value of full brightness, if the image states one
+    is_white_cutout: bool | None = None  # None if nothing is transparent, or it was not examined
 
 
 class Decoded(NamedTuple):
-    pixels: np.ndarray  # upright, (height, width, 1 or 3)
+    pixels: np.ndarray  # upright, (height, width, channels)
     white: int | None
-    is_reduced: bool
+    size: tuple[int, int]  # upright and as stored, even if the pixels are reduced
 
 
 class Encoded(NamedTuple):
@@ -72,95 +66,80 @@ def detach(image: Image.Image) -> Picture:
         return image
     if file is None or getattr(file, "closed", False):
         raise UnreadableImageError(name_of(image), "it was closed before it was loaded")
-    if image.tell() or getattr(image, "is_animated", False) or getattr(image, "decoderconfig", ()):
-        return image  # the user has chosen a frame or a draft, which the file does not record
+    if image.tell() or getattr(image, "is_animated", False):
+        return image  # the user has chosen a frame, which the file does not record
     file.seek(0)
-    return Encoded(name_of(image), file.read())
+    data = file.read()
+    if image.format == "JPEG":
+        stored = Image.open(io.BytesIO(data))
+        if (stored.size, stored.mode) != (image.size, image.mode):
+            return image  # the user has chosen a draft
+    return Encoded(name_of(image), data)
 
 
-def read_header(picture: Picture, thorough: bool = False) -> Header:
-    """With `thorough`, a PNG is decoded, since its orientation may come after its pixels."""
+def read_header(picture: Picture, examine_alpha: bool) -> Header:
+    """With `examine_alpha`, an image that may be transparent is decoded."""
     with _opened(picture) as image:
-        if thorough:
-            image.getexif()
-        height, width = image.height, image.width
-        if image.format != "TIFF" and _is_sideways(image):  # Pillow turns a TIFF by itself
-            height, width = width, height
-        return Header(height, width, 1 if image.mode in _GREY else 3, _white(image))
+        is_white = None
+        if examine_alpha and image.has_alpha and image.white:
+            pixels = image.read()
+            visible = pixels[pixels[..., -1] > 0, :-1]
+            if len(visible) and pixels[..., -1].min() < image.white:
+                is_white = bool(np.median(visible.min(axis=1)) > 0.9 * image.white)
+        height, width = image.size[:: -1 if image.orientation(False) in SIDEWAYS else 1]
+        return Header(height, width, image.channels, image.white, is_white)
 
 
-def decode(picture: Picture, at_least: tuple[int, int] | None) -> Decoded:
+def decode(picture: Picture, at_least: tuple[int, int], background: float) -> Decoded:
     """A JPEG given by its path may come out reduced, but not below `at_least`."""
-    with _opened(picture) as image:
-        white, area = _white(image), image.width * image.height
-        if at_least and isinstance(picture, str | os.PathLike) and image.format in ("JPEG", "MPO"):
-            image.draft(None, at_least if _is_sideways(image) else at_least[::-1])
-        if is_deep_colour(image):
-            pixels = read_deep_colour(image, lambda copy: np.asarray(_upright(copy)))
-        else:
-            pixels = _pixels(image)
-        if white is None and not np.isfinite(pixels).all():
+    with _opened(picture, at_least if isinstance(picture, str | os.PathLike) else None) as image:
+        pixels, size = np.atleast_3d(image.read()), image.size
+        if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
             raise ValueError("it contains NaN or infinity")
-    return Decoded(np.atleast_3d(pixels), white, pixels.shape[0] * pixels.shape[1] < area)
+        if pixels.shape[2] > image.channels:
+            pixels = _composite(pixels, image, background)
+        orientation = image.orientation(True)
+        if orientation in SIDEWAYS:
+            pixels, size = pixels.swapaxes(0, 1), size[::-1]
+        if orientation in _FLIPS:
+            pixels = np.flip(pixels, _FLIPS[orientation]).copy()
+    return Decoded(pixels, image.white, size)
+
+
+def _composite(pixels: np.ndarray, image: Opened, background: float) -> np.ndarray:
+    """Lay `pixels`, whose last channel is alpha, over a `background` of 0 (black) or 1 (white)."""
+    colours, alpha = pixels[..., :-1], pixels[..., -1:]
+    opaque, white = image.white or alpha.max() or 1, image.white or 0
+    if alpha.min() == opaque:
+        return colours
+    opacity = alpha / np.float32(opaque)
+    colours = colours if image.is_premultiplied else colours * opacity
+    if alpha.any() and np.abs(colours - background * white * opacity).max() < 0.02 * white:
+        background = 1 - background  # or the image would come out blank
+    seen = colours + background * white * (1 - opacity)
+    return seen.round().clip(max=255).astype(np.uint8) if white == 255 else seen
 
 
 @contextmanager
-def _opened(picture: Picture) -> Iterator[Image.Image]:
+def _opened(picture: Picture, at_least: tuple[int, int] | None = None) -> Iterator[Opened]:
+    """Whatever goes wrong in the block is raised as an `UnreadableImageError`."""
     too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     try:
         if isinstance(picture, Image.Image):
-            yield picture
+            yield open_pil(picture)
             return
-        # Given a path, Pillow maps an uncompressed file into memory, and garbles a turned TIFF.
         with (
-            io.BytesIO(picture.data)
-            if isinstance(picture, Encoded)
-            else open(picture, "rb") as file,
-            Image.open(file) as image,
-        ):
-            if image.format == "EPS":
-                raise UnidentifiedImageError  # Pillow would run it, through Ghostscript
-            if image.width * image.height > MAX_PIXELS:
+            io.BytesIO(picture.data) if isinstance(picture, Encoded) else open(picture, "rb")
+        ) as file:
+            image = open_file(file, at_least)
+            if image.size[0] * image.size[1] > MAX_PIXELS:
                 raise ValueError(too_large)
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                raise ValueError("it has several frames; save each as a file of its own")
             yield image
     except UnidentifiedImageError as error:
-        reason = "it is empty, damaged or in a format that Pillow cannot read (HEIC, DICOM, raw)"
+        reason = "it is empty, damaged or in a format that skad cannot read (HEIC, DICOM, raw)"
         raise UnreadableImageError(name_of(picture), reason) from error
     except Image.DecompressionBombError as error:
         raise UnreadableImageError(name_of(picture), too_large) from error
-    except Exception as error:  # a damaged file makes Pillow's decoders raise all sorts
+    except Exception as error:  # a damaged file makes decoders raise exceptions of any type
         reason = getattr(error, "strerror", None) or str(error) or "it is damaged"
         raise UnreadableImageError(name_of(picture), reason) from error
-
-
-def _is_sideways(image: Image.Image) -> bool:
-    # A PNG's own `getexif` would decode all of it, to look for tags after the pixels.
-    return Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-
-
-def _white(image: Image.Image) -> int | None:
-    if image.mode == "F":
-        return None
-    return 65535 if image.mode.startswith("I") or is_deep_colour(image) else 255
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    image.load()  # which turns a TIFF and drops its tag
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
-
-
-def _pixels(image: Image.Image) -> np.ndarray:
-    is_negative = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
-    image = _upright(image)
-    if is_negative and image.mode.startswith("I;16"):
-        return 65535 - np.asarray(image)  # Pillow inverts a white-is-zero TIFF only up to 8 bits
-    if image.mode == "F" or image.mode.startswith("I"):
-        return np.asarray(image)  # `convert` would clip these at 255
-    mode = "L" if image.mode in _GREY else "RGB"
-    if image.has_transparency_data:
-        # As a viewer shows it: whatever lies under transparent pixels is not in the picture.
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image if image.mode == mode else image.convert(mode))

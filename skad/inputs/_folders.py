@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import stat
 from collections.abc import Iterator
 
 StrPath = str | os.PathLike[str]
@@ -48,7 +49,11 @@ def _walk(folder: str, parents: frozenset[str]) -> Iterator[str]:
     if real in parents:  # a link back up the tree
         return
     with os.scandir(folder) as entries:
-        names = sorted((entry.name, entry.is_dir()) for entry in entries)
+        # `is_dir` saves a system call, but raises for a link that points at itself.
+        names = sorted(
+            (entry.name, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir())
+            for entry in entries
+        )
     for name, is_folder in names:
         if name.startswith(".") or name in _SYSTEM_FOLDERS:
             continue
@@ -63,14 +68,14 @@ def _may_be_image(path: str) -> bool:
     suffix = os.path.splitext(path)[1][1:].lower()
     if suffix in _IMAGES or suffix in _DOCUMENTS:
         return suffix in _IMAGES
-    if not os.path.isfile(path):
-        return False
     # DICOM and camera raw files go by many names, or none. Unlike text, they hold control codes.
     try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return False
         with open(path, "rb") as file:
             start = file.read(1024)
-    except OSError:
-        return True
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
     return not start.startswith(_NOT_IMAGE_STARTS) and bool(_NOT_TEXT.search(start))
 
 

@@ -21,6 +21,7 @@ class InputFormat:
     file_white: int | None = None  # what a file's full brightness becomes
     values: ValueRange | None = None
     array_shape: Shape | None = None  # of one image as it was given, if they came in an array
+    background: float = 1.0  # what shows through transparent pixels: 1 is white, 0 is black
 
     @property
     def is_table(self) -> bool:
@@ -42,12 +43,15 @@ class InputFormat:
 
     @classmethod
     def of_headers(cls, headers: Sequence[Header]) -> "InputFormat":
-        heights, widths, channels, whites = zip(*headers, strict=True)
+        heights, widths, channels, whites, are_white = zip(*headers, strict=True)
         typical = sorted(zip(heights, widths, strict=True))[len(headers) // 2]
-        # The least, so that 12-bit files among 8-bit ones are noticed as they are brought down.
-        return cls((max(channels), *typical), file_white=min(filter(None, whites), default=None))
+        # The least, so that 12-bit files among 8-bit ones are noticed as they are scaled down.
+        white = min(filter(None, whites), default=None)
+        background = float(are_white.count(True) <= are_white.count(False))
+        return cls((max(channels), *typical), file_white=white, background=background)
 
     def with_values(self, values: ValueRange) -> "InputFormat":
+        values = values.without_outliers()
         white = values.nominal[1]
         # Signed data has been through a scaler: no file is on its scale.
         guess = None if values.nominal[0] else 1 if white == 1 else 255 if white == 255 else 65535

@@ -12,7 +12,7 @@ from skad.inputs._decode import Header, detach, read_header
 from skad.inputs._layout import Shape, as_images
 from skad.inputs._samples import Rows
 
-_SURVEYED = 64
+_SURVEYED, _EXAMINED = 64, 8
 
 
 class Pictures:
@@ -27,22 +27,21 @@ class Pictures:
     def __getitem__(self, row: int) -> Any:
         return unwrap(self.items[int(row)])
 
-    def headers(
-        self, rows: Rows, image_shape: Shape | None, thorough: bool = False
-    ) -> list[Header]:
-        return [self._header(row, image_shape, thorough) for row in rows]
+    def headers(self, rows: Rows, image_shape: Shape | None) -> list[Header]:
+        step = max(1, len(rows) // _EXAMINED)  # examining transparency costs a decoding
+        return [self._header(row, image_shape, at % step == 0) for at, row in enumerate(rows)]
 
     def survey(self, rows: Rows, image_shape: Shape | None) -> list[Header]:
-        """Headers to learn a format from: of a Dataset, whose items cost a decoding, only some."""
+        """Headers to learn a format from. A Dataset decodes its items, so it is only sampled."""
         step = 1 if isinstance(self.items, list) else -(-len(rows) // _SURVEYED)
         return self.headers(rows[::step], image_shape)
 
-    def _header(self, row: int, image_shape: Shape | None, thorough: bool) -> Header:
+    def _header(self, row: int, image_shape: Shape | None, examine_alpha: bool) -> Header:
         item = self[row]
         if isinstance(item, np.ndarray):
             height, width, channels = as_images(item[None], image_shape)[0].shape[1:]
             return Header(height, width, channels, None)
-        return read_header(detach(item) if isinstance(item, Image.Image) else item, thorough)
+        return read_header(detach(item) if isinstance(item, Image.Image) else item, examine_alpha)
 
 
 def unwrap(item: Any) -> Any:

@@ -52,7 +52,10 @@ class ImageSamples(ArraySamples):
 
 
 class PictureSamples:
-    """Pictures, decoded in parallel. With `on_unreadable`, a bad one is reported and blank."""
+    """Pictures, decoded in parallel. With `on_unreadable`, a bad one is reported and blank.
+
+    `sizes` has the upright (height, width), as stored, of each row that has been read.
+    """
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class PictureSamples:
     ) -> None:
         self.pictures, self.form, self.on_unreadable = pictures, form, on_unreadable
         self.shape, self.is_costly = form.working_shape, True
+        self.sizes: dict[int, tuple[int, int]] = {}
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -73,13 +77,17 @@ class PictureSamples:
 
         def fill(at: int) -> UnreadableImageError | None:
             try:
-                batch[at] = self._read_one(rows[at])[0].permute(1, 2, 0).numpy()
+                image, size = self._read_one(rows[at])
             except UnreadableImageError as error:
                 return error
+            batch[at], self.sizes[int(rows[at])] = image[0].permute(1, 2, 0).numpy(), size
             return None
 
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            errors = list(pool.map(fill, range(len(rows))))
+        if (n_threads := min(torch.get_num_threads(), len(rows))) > 1:
+            with ThreadPoolExecutor(n_threads) as pool:
+                errors = list(pool.map(fill, range(len(rows))))
+        else:
+            errors = list(map(fill, range(len(rows))))
         for row, error in zip(rows, errors, strict=True):
             if error and self.on_unreadable:
                 self.on_unreadable(int(row), error)
@@ -87,20 +95,22 @@ class PictureSamples:
                 raise error
         return to_tensor(batch)
 
-    def _read_one(self, row: int) -> Tensor:
+    def _read_one(self, row: int) -> tuple[Tensor, tuple[int, int]]:
         form = self.form
         assert form.size is not None
+        # From one and a half times the size, a reduced JPEG is as good as a whole one.
+        at_least = 3 * form.size[0] // 2, 3 * form.size[1] // 2
         with self._lock:  # neither a user's Dataset nor a PIL image is thread-safe
             item = self.pictures[row]
             item = detach(item) if isinstance(item, Image.Image) else item
-            decoded = decode(item, None) if isinstance(item, Image.Image) else None
+            is_pil = isinstance(item, Image.Image)
+            decoded = decode(item, at_least, form.background) if is_pil else None
         if isinstance(item, np.ndarray):
-            return _conform(to_tensor(form.images_in(item[None])[0]), form)
-        # From one and a half times the size, a reduced JPEG is as good as a whole one.
-        height, width = form.size
-        pixels, white, is_reduced = decoded or decode(item, (3 * height // 2, 3 * width // 2))
+            image = to_tensor(form.images_in(item[None])[0])
+            return _conform(image, form), (image.shape[2], image.shape[3])
+        pixels, white, size = decoded or decode(item, at_least, form.background)
         image = to_tensor(pixels[None])
-        if is_reduced:  # and so not exact: `resize` in bytes rounds, but is six times as fast
+        if pixels.shape[:2] != size:  # a reduced JPEG is inexact anyway, and bytes resize faster
             image = F.interpolate(image, form.size, mode="bilinear", antialias=True)
         try:
             if white is None:
@@ -109,7 +119,7 @@ class PictureSamples:
                 factor = _scale_factor(pixels, white, form)
                 image = resize(image, form.size)
                 image = image if factor == 1 else image.float() * factor
-            return _to_channels(image, form.shape[0])
+            return _to_channels(image, form.shape[0]), size
         except ValueError as error:
             raise UnreadableImageError(name_of(item), str(error)) from error
 
@@ -130,8 +140,13 @@ def _scale_factor(pixels: np.ndarray, white: int, form: InputFormat) -> float:
     if form.file_white is None:
         raise ValueError("the detector was fitted on rescaled numbers; pass arrays scaled alike")
     # Cameras store 10 or 12 bits in 16-bit files without saying so, which then look dark.
+    values = form.values
+    if values and form.file_white == 65535 and white > 255 and values.nominal[1] <= white:
+        return 1  # this file states the depth that the training images used
     peak = float(pixels.max()) / white
-    trained_peak = form.values.high / form.file_white if form.values else 1
+    if values and form.file_white == 255 and white > 255 and values.peak > 320 and peak < 1 / 16:
+        return 1  # what looked like hot pixels in 8-bit data was the signal of deeper data
+    trained_peak = values.high / form.file_white if values else 1
     deep, other = (peak, trained_peak) if white == 65535 else (trained_peak, peak)
     if 65535 in (white, form.file_white) and 0 < deep < 1 / 16 <= other:
         this, those = ("it", "the training images")[:: 1 if white == 65535 else -1]
@@ -145,10 +160,10 @@ def _scale_factor(pixels: np.ndarray, white: int, form: InputFormat) -> float:
 def _to_channels(image: Tensor, channels: int) -> Tensor:
     if image.shape[1] == channels:
         return image
-    if channels == 1:
+    if (image.shape[1], channels) == (3, 1):
         return torch.einsum(
             "nchw,c->nhw", image.float(), image.new_tensor(_LUMA, dtype=torch.float32)
         )[:, None]
-    if channels == 3:
+    if (image.shape[1], channels) == (1, 3):
         return image.expand(-1, 3, -1, -1)
-    raise ValueError(f"the detector was fitted on arrays with {channels} channels")
+    raise ValueError(f"it has {image.shape[1]} channel(s), but the detector takes {channels}")

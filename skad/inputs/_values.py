@@ -1,28 +1,46 @@
 """The scale of an image's numbers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 @dataclass(frozen=True)
 class ValueRange:
-    """The extremes of the training images."""
+    """The extremes of the training images.
+
+    Take the range `of` each batch, join the ranges with `|`, and finish with `without_outliers`.
+    """
 
     low: float
     high: float
     dimmest: float  # the least maximum of any image that is not blank
     is_centred: bool = False  # some image has a negative mean, as after a StandardScaler
+    peak: float = 0.0  # `high`, outliers included
+    # Until `without_outliers`: each image's low and high without its hot and dead pixels.
+    per_image: tuple[list[float], ...] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, images: Tensor) -> "ValueRange":
         lows, highs = _extremes(images)
-        peaks = highs[highs > lows]
-        dimmest = peaks.min().item() if len(peaks) else math.inf
-        is_centred = bool(lows.min() < 0 and images.sum((1, 2, 3)).min() < 0)
-        return cls(float(lows.min()), float(highs.max()), float(dimmest), is_centred)
+        low, high = float(lows.min()), float(highs.max())
+        dimmest = min(highs[highs > lows].tolist(), default=math.inf)
+        values = images.movedim(1, -1).flatten(1)
+        values = values[:, :: 6 * (values.shape[1] // 2**15) + 1]  # a step that meets each channel
+        is_centred = False
+        if images.dtype != torch.uint8:
+            values = values.float()
+            # Whole numbers are not fractions of 1, however few of them are bright.
+            is_whole = values.frac().abs().amax(1) == 0
+            highs = _trimmed_max(values).maximum(highs.clamp(max=255).where(is_whole, -math.inf))
+        if low < 0:
+            lows = -_trimmed_max(-values)
+            is_centred = bool(values.clamp(lows[:, None], highs[:, None]).sum(1).min() < 0)
+        per_image = torch.stack([lows, highs], 1)[(lows != 0) | (highs != 0)].tolist()
+        return cls(low, high, dimmest, is_centred, high, tuple(per_image))
 
     def __or__(self, other: "ValueRange") -> "ValueRange":
         return ValueRange(
@@ -30,7 +48,22 @@ class ValueRange:
             max(self.high, other.high),
             min(self.dimmest, other.dimmest),
             self.is_centred or other.is_centred,
+            max(self.peak, other.peak),
+            self.per_image + other.per_image,
         )
+
+    def without_outliers(self) -> "ValueRange":
+        """Drop an extreme that lies far beyond nearly all pixels of nearly all images."""
+        if not self.per_image:
+            return self
+        lows, highs = np.sort(self.per_image, axis=0).T.tolist()
+        n_dropped = (len(lows) + 16) // 20  # one image in twenty, from four images on
+        low, high = lows[n_dropped], highs[-1 - n_dropped]
+        margin = 0.25 * max(-low, high)
+        low = low if self.low < min(low, 0) - margin else self.low
+        high = high if self.high > high + margin and high > low else self.high
+        is_centred = self.is_centred and low < 0
+        return replace(self, low=low, high=high, is_centred=is_centred, per_image=())
 
     @property
     def nominal(self) -> tuple[float, float]:
@@ -62,6 +95,8 @@ class ValueRange:
                 # Not just a few hot pixels, which are an anomaly like any other.
                 wrong = bool((images[at] > white).sum() >= 0.9 * (images[at] != 0).sum())
                 wrong &= not (is_flat and _has_fractions(images[at]))
+                # Nor a saturated frame: a 12-bit camera may fill it with 65,535.
+                wrong &= low < high and not (white > 255 and images[at].median() > 0.98 * high)
             elif self.high > 16 and dimmest > 1 and high <= 1:
                 # A black image has no fractions, and a standardised one has negative values.
                 wrong = low >= (0 if self.is_centred else -1) and _has_fractions(images[at])
@@ -73,6 +108,13 @@ class ValueRange:
                     f"the training images, whose range was {self.low:.5g} to {self.high:.5g}. "
                     "Scale it as they were scaled."
                 )
+
+
+def _trimmed_max(values: Tensor) -> Tensor:
+    """Each row's maximum without its few highest values, but never most of a sparse image's."""
+    n_dropped = (values.count_nonzero(1) // 10).clamp(max=max(12, values.shape[1] // 200))
+    highest = values.topk(int(n_dropped.max()) + 1).values
+    return highest.gather(1, n_dropped[:, None])[:, 0]
 
 
 def _has_fractions(image: Tensor) -> bool:
