@@ -305,3 +305,9 @@ def test_large_images_resize_as_torch_resizes_them(before, after):
     )
     expected = F.interpolate(pixels.double(), after, mode="bilinear", antialias=True)
     assert_allclose(resize(pixels, after), expected, atol=0.05)
+
+
+def test_a_tall_strip_is_shortened_before_it_is_widened(monkeypatch):
+    monkeypatch.setattr(F, "interpolate", lambda *_, **__: pytest.fail("20,000² values"))
+    strip = torch.arange(20_000.0).view(1, 1, -1, 1)
+    assert_allclose(resize(strip, (1, 20_000)), np.full((1, 1, 1, 20_000), 9999.5), rtol=1e-3)

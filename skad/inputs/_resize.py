@@ -13,7 +13,9 @@ def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
     """Resize `(n, channels, height, width)` in float32, so that the dtype makes no difference."""
     if images.shape[2:] == size:
         return images
-    if math.prod(images.shape[1:]) < _LARGE or size[0] >= images.shape[2] or not images.is_cpu:
+    # torch changes the width first, so a tall strip that is made wide would grow huge on the way.
+    channels, height, width = images.shape[1:]
+    if channels * height * max(width, size[1]) < _LARGE or size[0] >= height or not images.is_cpu:
         return F.interpolate(images.float(), size, mode="bilinear", antialias=True)
     # The same numbers, several times sooner: no full-size copy, and whole lines at a time.
     shrunk = [
