@@ -1,5 +1,6 @@
 """Locality-constrained coding (Wang et al., CVPR 2010) over a dictionary of averaged rows."""
 
+import copy
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from skad.nn._autoencoder import Architecture, Output
 
 ROWS_PER_ATOM = 3
 _SAME = 1e-4  # the mean squared difference below which two scaled rows count as one
+_REACH = 4
 _PIECE_VALUES = 2**19
 
 
@@ -50,16 +52,24 @@ class Dictionary(nn.Module):
     def errors(self, x: Tensor) -> list[Tensor]:
         """For each decoder, each column's share of the residual and the penalty."""
 
-        def by_column(part: Tensor, atoms: Tensor) -> Tensor:
-            _, weights, offsets = self._solve(part, atoms)
-            penalty = (weights.square() * self.architecture.locality) @ offsets.square()
-            return ((weights @ offsets).square() + penalty)[:, 0]
+        def by_column(part: Tensor, atoms: Atoms) -> Tensor:
+            nearest, weights, offsets = self._solve(part, atoms())
+            squares = offsets.square()
+            penalty = (weights.square() * self.architecture.locality) @ squares
+            errors = ((weights @ offsets).square() + penalty)[:, 0]
+            return errors / atoms.commonness(nearest[:, 0], squares[:, 0].sum(1, keepdim=True))
 
         # In pieces that stay in the cache.
         step = max(1, _PIECE_VALUES // max(x.shape[1] * (self.architecture.n_active or 1), 2048))
         parts = [x] if torch.compiler.is_exporting() or not x.is_cpu else x.split(step)
-        each = (atoms() for atoms in self.decoders)
-        return [torch.cat([by_column(part, atoms) for part in parts]) for atoms in each]
+        return [torch.cat([by_column(part, atoms) for part in parts]) for atoms in self.decoders]
+
+    def folded(self, like: Tensor) -> "Dictionary":
+        """A copy for scoring, in the dtype and on the device of `like`."""
+        folded = copy.deepcopy(self).requires_grad_(False).to(like)
+        for atoms in folded.decoders:
+            atoms.frozen = atoms()
+        return folded
 
     def rectify(self, share: float) -> None:
         """The code is sparse from the start."""
@@ -82,9 +92,7 @@ class Dictionary(nn.Module):
         offsets = atoms.index_select(0, nearest.flatten()).view(-1, count, x.shape[1])
         offsets = offsets.sub_(x[:, None])
         offsets = offsets if known is None else offsets * known[:, None]
-        eye = torch.eye(count, device=x.device).to(x.dtype)
-        growth = 1 + eye * max(self.architecture.locality, 1e-5)
-        weights = _solve_for_ones(torch.addcmul(eye * 1e-12, offsets @ offsets.mT, growth))
+        weights = _solve_for_ones(offsets @ offsets.mT, max(self.architecture.locality, 1e-5))
         return nearest, (weights / weights.sum(1, keepdim=True))[:, None], offsets
 
 
@@ -99,24 +107,40 @@ class Atoms(nn.Module):
         super().__init__()
         self.anchors = nn.Buffer(torch.zeros(1, width, dtype=torch.float32, device="cpu"))
         self.radii = nn.Buffer(self.anchors.new_zeros(1, 1))
+        self.copies = nn.Buffer(self.anchors.new_ones(1, 1))  # of each row near it, on average
         self.shifts = nn.Parameter(torch.zeros_like(self.anchors))
+        self.frozen: Tensor | None
+        self.register_buffer("frozen", None, persistent=False)
         self.register_load_state_dict_pre_hook(_resize_for)
 
     def forward(self) -> Tensor:
+        if self.frozen is not None:
+            return self.frozen
         lengths = self.shifts.square().sum(1, keepdim=True) + self.shifts.shape[1]
         return torch.addcmul(self.anchors, self.shifts, self.radii / lengths.sqrt())
 
+    def commonness(self, nearest: Tensor, squared_distances: Tensor) -> Tensor:
+        """A row that recurs is more normal than its place says. That fades fast with distance."""
+        reach = (_REACH * self.radii[nearest]).square() + 1e-12
+        return 1 + (self.copies[nearest] - 1) * (-squared_distances / reach).exp()
+
     def add(self, rows: Tensor, most: int, generator: Generator) -> None:
-        groups, is_first = rows[_groups(rows, most)], not self.radii.any()
+        distances = _squared_distances(rows, rows)
+        is_original = _to_earlier(distances) > _SAME * rows.shape[1]
+        groups, is_first = rows[_groups(distances, is_original, most)], not self.radii.any()
         if groups.shape[1] < ROWS_PER_ATOM and not is_first:
             return
         # On a grid of values, the plain mean of three rows is often a fourth.
         noise = torch.randn(groups[:, 0].shape, generator=generator, dtype=rows.dtype, device="cpu")
         means = groups.mean(1)
         anchors = means + 0.1 * noise * (groups - means[:, None]).abs().mean(1)
-        radii = _squared_distances(anchors, rows).amin(1, keepdim=True).clamp(min=0).sqrt()
+        distances = _squared_distances(rows, anchors)
+        radii = distances.amin(0).clamp(min=0).sqrt()[:, None]
         radii *= torch.empty_like(radii).uniform_(0.4, 0.6, generator=generator)
-        new = {"anchors": anchors, "radii": radii, "shifts": torch.zeros_like(anchors)}
+        homes = torch.from_numpy(distances.numpy().argmin(1))
+        counts = [part.bincount(minlength=len(anchors)) + 1 for part in (homes, homes[is_original])]
+        copies, shifts = (counts[0] / counts[1])[:, None], torch.zeros_like(anchors)
+        new = {"anchors": anchors, "radii": radii, "copies": copies, "shifts": shifts}
         if not is_first:
             new = {n: torch.cat([old.cpu(), new[n]]) for n, old in self.state_dict().items()}
             # Those that are nearest to an earlier one add the least.
@@ -138,13 +162,12 @@ def _resize_for(atoms: Atoms, state: dict[str, Tensor], prefix: str, *_: Any) ->
             own.data = own.new_empty(shape)
 
 
-def _groups(rows: Tensor, most: int) -> Tensor:
-    """The row numbers of at most `most` groups of neighbours. Copies of a row count once."""
-    distances = _squared_distances(rows, rows)
-    is_free = (_to_earlier(distances) > _SAME * rows.shape[1]).numpy()
-    size = min(max(ROWS_PER_ATOM, is_free.sum() // most), is_free.sum())
-    count, groups = min(most, is_free.sum() // size), list[np.ndarray]()
-    taken = np.where(is_free, 0, np.inf).astype(np.float32)
+def _groups(distances: Tensor, usable: Tensor, most: int) -> Tensor:
+    """The row numbers of at most `most` groups of neighbours, all of one size."""
+    n = int(usable.sum())
+    size = min(max(ROWS_PER_ATOM, n // most), n)
+    count, groups = min(most, n // size), list[np.ndarray]()
+    taken = np.where(usable.numpy(), 0, np.inf).astype(np.float32)
     for row, to_others in enumerate(distances.numpy()):
         if not taken[row] and len(groups) < count:
             groups.append(np.argpartition(to_others + taken, size - 1)[:size].copy())
@@ -163,14 +186,15 @@ def _to_earlier(distances: Tensor) -> Tensor:
     return distances.new_tensor([row[:at].min(initial=np.inf) for at, row in rows])
 
 
-def _solve_for_ones(matrices: Tensor) -> Tensor:
-    """The solution `w` of `matrix @ w = 1`, for positive definite matrices."""
-    ones = torch.ones_like(matrices[:, :, :1])
+def _solve_for_ones(gram: Tensor, locality: float) -> Tensor:
+    """Solves `(gram + locality * diag(gram)) @ w = 1` for each matrix."""
+    count = gram.shape[1]
+    eye = torch.eye(count, device=gram.device).to(gram.dtype)
+    matrices = torch.addcmul(eye * 1e-12, gram, 1 + eye * locality)
     if not torch.compiler.is_exporting():
-        return torch.linalg.solve_ex(matrices, ones).result[:, :, 0]
-    # ONNX has no solver. This is Gauss-Jordan elimination, with the pivot's row moved to the end.
-    system = torch.cat([matrices, ones], dim=2)
-    for _ in range(matrices.shape[1]):
-        row = system[:, :1, 1:] / system[:, :1, :1]
-        system = torch.cat([system[:, 1:, 1:] - system[:, 1:, :1] * row, row], dim=1)
-    return system[:, :, 0]
+        return torch.linalg.solve_ex(matrices, torch.ones_like(gram[:, :, :1])).result[:, :, 0]
+    # ONNX has no solver. Each Newton-Schulz step squares an error of 1 - locality / count at first.
+    inverse, twice = eye / (count * (matrices * eye).sum(2, keepdim=True)), 2 * eye
+    for _ in range(math.ceil(math.log2(count + count / locality)) + 5):
+        inverse = inverse @ (twice - matrices @ inverse)
+    return inverse.sum(2)

@@ -1,4 +1,4 @@
-"""What the training rows say of each column: its scale, its wild cells, and whether it counts."""
+"""What the training rows say of each column: its scale, its valleys and its wild cells."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _FEWEST_TAME = 8
 _NAMED = 10
 
 
-def column_scaler(rows: np.ndarray, bounded: bool) -> Scaler:
+def column_scaler(rows: np.ndarray, bounded: bool, category_weight: float) -> Scaler:
     """Centres each column, and divides it by its spread; if `bounded`, by half its range.
 
     A column without any value gets the mean NaN, which makes all its later cells gaps too.
@@ -31,11 +31,32 @@ def column_scaler(rows: np.ndarray, bounded: bool) -> Scaler:
     spread = 1.25 * (np.abs(columns - mean) * is_tame).sum(1, keepdims=True) / count.clip(min=1)
     # By its spread alone, a category of one row in a thousand would lie 400 units out.
     has_two_values = (np.minimum(columns - low, high - columns) <= 1e-4 * span).all(1)[:, None]
-    spread = np.where(has_two_values, 1.75 * span**0.75 * spread**0.25, spread)
+    spread = np.where(has_two_values, span**0.75 * spread**0.25 / category_weight, spread)
     if bounded:
         mean, spread = (low + high) / 2, span / 2
     spread = np.where(_is_constant(columns, span, median), _unit(median), spread)
     return Scaler(torch.from_numpy((median + mean)[:, 0]), torch.from_numpy(1 / spread[:, 0]))
+
+
+def find_valleys(rows: np.ndarray) -> tuple[tuple[int, float, float, float], ...]:
+    """The empty stretches between a column's modes: column, middle, half width and unit.
+
+    The unit is the width of the modes' flanks, and a valley begins that far from them.
+    """
+    valleys = []
+    columns = np.sort(rows.T)
+    has_third_value = (np.diff(columns) > 0).sum(1) > 1
+    for at in np.flatnonzero(has_third_value).tolist():
+        values = columns[at][~np.isnan(columns[at])]
+        marks = values[:: max(3, len(values) // 64)]
+        low, high = marks[3:-4], marks[4:-3]
+        units = (low - marks[:-7] + marks[7:] - high) / 2
+        for edge in np.flatnonzero((high - low > 6 * units) & (high - low < 1e4 * units)):
+            middle, unit = (low[edge] + high[edge]) / 2, units[edge]
+            half = high[edge] - middle - 1.5 * unit
+            if (np.abs(values - middle) < half - unit).mean() < 0.002:
+                valleys.append((at, float(middle), float(half), float(unit)))
+    return tuple(valleys)
 
 
 def screen(samples: Samples, sample: np.ndarray, rows: Rows, names: Any) -> Samples:

@@ -1,6 +1,5 @@
 """The rows of a table, through a dense network or over a dictionary."""
 
-import copy
 import functools
 import math
 from dataclasses import dataclass
@@ -15,13 +14,13 @@ from skad._parameters import Parameters
 from skad.inputs import Rows, Samples, Subset
 from skad.nn import Architecture, Dictionary, Objective, Scaler, has_gaps, pick
 from skad.synthetic import row_anomalies
-from skad.views._columns import column_scaler, screen
+from skad.views._columns import column_scaler, find_valleys, screen
 from skad.views._view import Plan, TrainingSet, View
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 2**23
 _FILLING_PASSES = 6
 _EPOCH_ROWS = 1024
-_LINEAR_RANGE = 6.0
+_LINEAR_RANGE, _DEEPEST = 6.0, 5.0
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -32,6 +31,8 @@ class TableView(View):
     """
 
     sigma: float | None = 0
+    linear_range: float | None = None  # in units of a column's spread
+    valleys: tuple[tuple[int, float, float, float], ...] = ()
     gap_power: float = 1.0  # a row's error grows as its share of known cells to this power
 
     name = "a table"
@@ -39,6 +40,7 @@ class TableView(View):
     # Anomalous rows often form a tight cluster, which a network learns from a few members.
     suspects = (6, 3, 3, 3)
     has_frames = False
+    category_weight: ClassVar[float] = 1.5  # a two-valued column has to stand out from the noise
     anomalies: ClassVar = staticmethod(row_anomalies)
 
     def default_plan(self, sparse: bool) -> Plan:
@@ -53,7 +55,9 @@ class TableView(View):
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         sample = _sample(data.samples, data, self._sample_size).double()
-        return column_scaler(sample.numpy(), bounded=bool(plan and plan.architecture.bounded))
+        bounded = bool(plan and plan.architecture.bounded)
+        self.linear_range = None if bounded or self.plain else _LINEAR_RANGE
+        return column_scaler(sample.numpy(), bounded, self.category_weight)
 
     def rows(self, data: TrainingSet) -> Samples:
         return _Filled(data.samples, self)
@@ -62,7 +66,9 @@ class TableView(View):
         return rows
 
     def fit_usual(self, data: TrainingSet) -> None:
-        """Learn each column's usual error, and what hiding some cells does to a row's."""
+        """Learn each column's valleys and usual error, and what hiding cells does to a row's."""
+        if not self.plain:
+            self.valleys = find_valleys(_sample(data.samples, data, 2048).double().numpy())
         x = self.scaled(_sample(data.samples, data, 96).to(self.scaler.mean.device))
         hidden = torch.from_numpy(np.random.default_rng(0).random(x.shape) < 0.25).to(x.device)
         pair = torch.stack([x, x.masked_fill(hidden, torch.nan)])
@@ -81,7 +87,19 @@ class TableView(View):
     # Scoring
 
     def scaled(self, features: Tensor) -> Tensor:
-        return (features - self.scaler.mean).mul_(self.scaler.weight)
+        """Far out it grows like a logarithm, so that one heavy tail does not drown the rest."""
+        x = (features - self.scaler.mean).mul_(self.scaler.weight)
+        if not (linear := self.linear_range):
+            return x
+        if torch.compiler.is_exporting():  # ONNX Runtime has no asinh in float64
+            size = ((x.abs() + (x.square() + linear**2).sqrt()) / linear).log()
+            return torch.where(x < 0, -size, size) * linear
+        return x.div_(linear).asinh_().mul_(linear)
+
+    def reconstruct(self, features: Tensor) -> Tensor:
+        candidates, linear = self.reconstructions(self.scaled(features)), self.linear_range
+        best = pick(candidates, self.winner(features)) if candidates[1:] else candidates[0]
+        return self.scaler.inverse((best / linear).sinh() * linear if linear else best)
 
     def forward(self, features: Tensor) -> Tensor:
         maps = self.error_maps(features)
@@ -90,10 +108,17 @@ class TableView(View):
     def error_maps(self, features: Tensor) -> list[Tensor]:
         """A gap has no error. The other cells' errors make up for what it would have added."""
         maps = self._errors(x := self.scaled(features))
-        if not has_gaps(x):
-            return maps
-        share, usual = self._known_share(x), 0 if self.usual is None else self.usual
-        return [torch.where(share > 0, errors * share**-self.gap_power, usual) for errors in maps]
+        if has_gaps(x):
+            share, usual = self._known_share(x), 0 if self.usual is None else self.usual
+            maps = [torch.where(share > 0, e * share**-self.gap_power, usual) for e in maps]
+        return [errors + self._in_valleys(features, x) for errors in maps] if self.valleys else maps
+
+    def _in_valleys(self, features: Tensor, like: Tensor) -> Tensor:
+        """A value midway between two modes is easy to reconstruct from both, yet no less odd."""
+        column, middle, half, unit = like.new_tensor(self.valleys).T
+        depth = (half - (features[:, column.long()] - middle).abs()) / unit
+        depth = torch.where(depth > 0, depth, 0).clamp(max=_DEEPEST)
+        return depth.square() @ (column[:, None] == torch.arange(like.shape[1]).to(like)).to(like)
 
     def _known_share(self, x: Tensor) -> Tensor:
         """How much of the usual error belongs to the cells that are no gaps."""
@@ -132,16 +157,17 @@ class DictionaryView(TableView):
     """Scaled columns over a `Dictionary`, whose penalty on far atoms is part of the error."""
 
     unused = (*TableView.unused, "channels")
+    category_weight = 0.6
 
     def default_plan(self, sparse: bool) -> Plan:
         network = Architecture(self.shape, (), 1024)
-        return Plan(network, Objective(), 0.0, 256, lr=0.3, steps=4, most_epochs=3)
+        return Plan(network, Objective(), 0.0, 256, lr=0.6, steps=8, most_epochs=4)
 
     def plan(self, params: Parameters) -> Plan | None:
-        """A greater `sparsity` favours near atoms more, and takes fewer: 24 at 0.1, 12 at 1."""
+        """A greater `sparsity` favours near atoms more, and takes fewer: 20 at 0.1, 10 at 1."""
         plan, sparsity = super().plan(params), float(getattr(params, "sparsity", 0))
         assert plan is not None
-        n_active = min(math.ceil(12 * max(sparsity, 0.01) ** -0.3), plan.architecture.latent_dim)
+        n_active = min(math.ceil(10 * max(sparsity, 0.01) ** -0.3), plan.architecture.latent_dim)
         return plan.with_network(locality=sparsity, n_active=n_active)
 
     def make_network(self, architecture: Architecture, generator: Generator) -> Any:
@@ -168,16 +194,8 @@ class DictionaryView(TableView):
         return _Filled(Subset(data.samples, some), self)
 
     def adopt(self, network: Any) -> Self:
-        self.network = copy.deepcopy(network).requires_grad_(False).to(self.scaler.mean)
+        self.network = network.folded(self.scaler.mean)
         return self
-
-    def scaled(self, features: Tensor) -> Tensor:
-        """Far out it grows like a logarithm, so that one heavy tail does not drown the rest."""
-        x = super().scaled(features) / _LINEAR_RANGE
-        if torch.compiler.is_exporting():  # ONNX Runtime has no asinh in float64
-            size = (x.abs() + (x.square() + 1).sqrt()).log()
-            return torch.where(x < 0, -size, size) * _LINEAR_RANGE
-        return x.asinh_().mul_(_LINEAR_RANGE)
 
     def _errors(self, x: Tensor) -> list[Tensor]:
         return self.network.errors(x)  # type: ignore[operator]
@@ -185,10 +203,8 @@ class DictionaryView(TableView):
     def _filled(self, x: Tensor) -> Tensor:
         return x
 
-    def reconstruct(self, features: Tensor) -> Tensor:
-        candidates = self.network(self.scaled(features)).reconstructions
-        best = pick(candidates, self.winner(features)) if candidates[1:] else candidates[0]
-        return self.scaler.inverse((best / _LINEAR_RANGE).sinh() * _LINEAR_RANGE)
+    def reconstructions(self, x: Tensor) -> list[Tensor]:
+        return self.network(x).reconstructions
 
 
 class _Filled:

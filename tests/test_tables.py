@@ -1,0 +1,325 @@
+import pickle
+
+import numpy as np
+import onnx
+import onnxruntime
+import pandas as pd
+import polars as pl
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from scipy.spatial.distance import cdist
+from sklearn.compose import make_column_transformer
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from skad import CAEDetector, MultiHypothesisAE, SparseCAEDetector, to_onnx
+from skad.cli import main
+from skad.nn import Architecture, Dictionary
+from tests.data import rows
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*gross outliers")
+both = pytest.mark.parametrize("detector", [SparseCAEDetector, CAEDetector])
+
+
+def auc(detector, normal, odd):
+    scores = [detector.anomaly_score(X) for X in (normal, odd)]
+    return roc_auc_score(np.repeat([0, 1], list(map(len, scores))), np.concatenate(scores))
+
+
+def flagged(detector, X):
+    return (detector.predict(X) == -1).mean()
+
+
+def noise(n, width, seed=0):
+    return np.random.default_rng(seed).normal(size=(n, width))
+
+
+def with_gaps(X, share, seed=0):
+    return np.where(np.random.default_rng(seed).random(X.shape) < share, np.nan, X)
+
+
+def atoms_of(detector):
+    return detector.net_.module_.decoders[0][0]().detach().numpy()
+
+
+# The dictionary
+
+
+@settings(derandomize=True, deadline=None, max_examples=20)
+@given(st.integers(1, 9), st.integers(3, 60), st.floats(0.01, 10))
+def test_the_code_minimises_the_residual_plus_the_penalty(width, n, locality):
+    generator = torch.Generator().manual_seed(n)
+    network = Dictionary(Architecture((width,), (), 16, n_active=5, locality=locality), generator)
+    network.add(torch.from_numpy(noise(n, width)), generator)
+    x = torch.from_numpy(noise(1, width, seed=1))
+    with torch.no_grad():
+        network.double()
+        atoms, code, error = network.decoders[0](), network.encode(x)[0][0], network.errors(x)[0]
+    distances = (atoms - x).square().sum(1)
+
+    def cost(weights):
+        return (x - weights @ atoms).square().sum() + locality * weights.square() @ distances
+
+    assert set(code.nonzero()[:, 0].tolist()) == set(distances.argsort()[:5].tolist())
+    assert_allclose([code.sum(), error.sum()], [1, cost(code)])
+    for step in torch.from_numpy(noise(5, len(code))) * 0.01 * (code != 0):
+        assert cost((code + step) / (code + step).sum()) >= cost(code) - 1e-12
+
+
+def test_gradient_steps_refine_the_atoms():
+    errors = [
+        SparseCAEDetector(lr=lr, latent_dim=8, max_epochs=20, random_state=0)
+        .fit(rows(500))
+        .anomaly_score(rows(500, seed=1))
+        .mean()
+        for lr in (1e-9, "auto")
+    ]
+    assert errors[1] < 0.95 * errors[0]
+
+
+def test_the_dictionary_is_bounded_and_sparsity_thins_the_code():
+    X = noise(6000, 4)
+    codes = [SparseCAEDetector(sparsity=s, random_state=0).fit(X).encode(X[:5]) for s in (0.1, 1)]
+    assert codes[0].shape == (5, 1024)
+    assert [np.count_nonzero(code, axis=1).max() for code in codes] == [20, 10]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "X",
+    [
+        noise(3, 5),
+        noise(12, 5),
+        np.repeat(noise(40, 5), 5, axis=0),
+        np.repeat(noise(40, 5), 5, axis=0) + 1e-4 * noise(200, 5, seed=1),
+        np.concatenate([noise(60, 5), np.repeat(noise(1, 5, seed=1), 200, axis=0)]),
+        np.concatenate([noise(200, 5), 8 + noise(1, 5)]),
+        np.indices((5, 5, 5)).reshape(3, -1).T[np.random.default_rng(0).permutation(125)] * 1.0,
+    ],
+    ids=["three", "tiny", "copies", "near copies", "one common row", "isolated", "grid"],
+)
+def test_no_atom_is_a_row_however_long_it_trains(X):
+    detector = SparseCAEDetector(max_epochs=40, lr=1, validation_fraction=0, random_state=0).fit(X)
+    view = pickle.loads(pickle.dumps(detector))._model.scorer.views[0]
+    stored = np.vstack([atoms_of(detector), view.network.decoders[0].anchors])
+    assert cdist(view.scaled(torch.from_numpy(X)), stored).min() > 0.01
+    assert len(atoms_of(detector)) <= len(np.unique(X, axis=0)) / 3
+
+
+def test_a_warm_start_learns_new_rows_and_keeps_the_old():
+    detector = SparseCAEDetector(warm_start=True, latent_dim=120, random_state=0).fit(rows(400))
+    assert flagged(detector, rows(100, seed=1) + 5) > 0.95
+    detector = pickle.loads(pickle.dumps(detector)).fit(rows(400, seed=2) + 5)
+    assert len(atoms_of(detector)) == 120
+    for shift in (0, 5):
+        assert auc(detector, rows(100, 3) + shift, rows(100, 4, broken=True) + shift) > 0.95
+    with pytest.raises(ValueError, match="sparsity is 0"):
+        detector.set_params(sparsity=0).fit(rows(400, seed=5))
+
+
+def test_a_search_without_labels_keeps_the_dictionary():
+    search = GridSearchCV(SparseCAEDetector(random_state=0), {"sparsity": [0, 0.1]}, cv=2)
+    angles = noise(800, 1) * 2
+    X = np.hstack([np.sin(3 * angles), np.cos(2 * angles), np.sin(angles)]) + noise(800, 3, 1) / 50
+    assert search.fit(X).best_params_ == {"sparsity": 0.1}
+
+
+def test_the_map_sums_to_the_score_and_blames_the_column():
+    frame = pd.DataFrame(rows(400), columns=list("abcdef"))
+    detector = SparseCAEDetector(random_state=0).fit(frame)
+    odd = frame[:20].assign(d=frame["d"][:20] + 4)
+    assert_allclose(detector.anomaly_map(odd).mean(1), detector.anomaly_score(odd))
+    assert [columns[0] for columns in detector.inspect(odd).columns] == ["d"] * 20
+    assert np.abs(detector.reconstruct(frame) - frame.to_numpy()).mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    "detector", [SparseCAEDetector(), CAEDetector(), MultiHypothesisAE(sparsity=1)], ids=str
+)
+def test_gaps_score_alike_in_any_batch_after_saving_and_in_onnx(detector, tmp_path):
+    train = rows(300).astype(np.float32)
+    detector.set_params(random_state=0).fit(with_gaps(train, 0.05))
+    X = np.vstack([with_gaps(rows(30, 1, broken=True), 0.2), [np.nan] * 6]).astype(np.float32)
+    scores = detector.anomaly_score(X)
+    assert_allclose([detector.anomaly_score(row[None])[0] for row in X], scores, rtol=1e-9)
+    assert_array_equal(pickle.loads(pickle.dumps(detector)).anomaly_score(X), scores)
+    to_onnx(detector, path := tmp_path / "table.onnx")
+    outputs = onnxruntime.InferenceSession(path).run(None, {"X": X})
+    assert_allclose(outputs[0], scores, rtol=1e-4)
+    assert_array_equal(outputs[1], detector.predict(X))
+    assert_allclose(outputs[2], detector.anomaly_map(X), rtol=1e-3, atol=1e-6)
+    for weights in map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer):
+        if weights.ndim == 2 and weights.shape[1] == 6:
+            assert cdist(train, weights).min() > 1e-3
+
+
+# Columns
+
+
+@both
+@pytest.mark.parametrize("standardised", [False, True])
+def test_a_rare_category_hides_no_wrong_total(detector, standardised):
+    def orders(n, seed, factor=1):
+        rng = np.random.default_rng(seed)
+        quantity, price, odds = (
+            rng.integers(1, 10, n),
+            rng.uniform(5, 50, n),
+            np.arange(1, 41) ** -1.5,
+        )
+        category = np.eye(40)[rng.choice(40, n, p=odds / odds.sum())]
+        return np.column_stack([quantity, price, factor * quantity * price, category])
+
+    model = make_pipeline(StandardScaler() if standardised else None, detector(random_state=0))
+    model.fit(orders(2000, 0))
+    assert flagged(model, orders(300, 1, factor=10)) > 0.9
+    assert flagged(model, orders(300, 2)) < 0.12
+
+
+@both
+@pytest.mark.parametrize(("sentinel", "count"), [(-9999, 3), (999, 15), (1e30, 1), (-9999, 100)])
+def test_sentinels_are_named_and_blind_no_column(detector, sentinel, count):
+    train = pd.DataFrame(noise(1000, 5), columns=list("abcde"))
+    train.loc[7 : 6 + count, "c"] = sentinel
+    with pytest.warns(UserWarning, match=f"{count} cells .* in row 7 of column 'c'"):
+        fitted = detector(random_state=0).fit(train)
+    new = pd.DataFrame(noise(200, 5, seed=1), columns=list("abcde"))
+    for shift in (8, -8):
+        assert auc(fitted, new, new.assign(c=new["c"] + shift)) > 0.97
+    if count < 20:
+        assert flagged(fitted, new.assign(c=sentinel)) == 1
+        assert flagged(fitted, new.assign(c=new["c"] + 8)) > 0.95
+
+
+@pytest.mark.filterwarnings("error:.*cells lie far")
+def test_a_heavy_tail_has_no_wild_cells():
+    X = np.exp(1.5 * noise(1000, 5))
+    assert flagged(SparseCAEDetector(random_state=0).fit(X), np.exp(1.5 * noise(500, 5, 1))) < 0.15
+
+
+@both
+@pytest.mark.parametrize("width", [1, 3])
+def test_the_valley_between_two_modes_is_flagged(detector, width):
+    X = noise(1000, width)
+    X[:, 0] = X[:, 0] / 2 + np.random.default_rng(1).choice([-5, 5], 1000)
+    valley = np.zeros((201, width))
+    valley[:, 0] = np.linspace(-1.5, 1.5, 201)
+    assert flagged(detector(random_state=0).fit(X), valley) == 1
+
+
+@both
+@pytest.mark.parametrize("constant", [27.31, -0.1, 123456789.1])
+def test_rounding_is_not_spread(detector, constant):
+    X = np.column_stack([rows(400), np.full(400, constant)])
+    X[:5] = X[:5].astype(np.float32)
+    fitted = detector(random_state=0).fit(X)
+    assert_allclose(fitted.anomaly_score(X.astype(np.float32)), fitted.anomaly_score(X), atol=1e-3)
+    assert flagged(fitted, X + np.eye(7)[6] * max(3, constant / 100)) == 1
+
+
+def test_a_counter_is_named():
+    frame = pd.DataFrame(rows(200), columns=list("abcdef")).assign(day=np.arange(200) // 4)
+    with pytest.warns(UserWarning, match=r"only count up or down: \['day'\]"):
+        SparseCAEDetector().fit(frame)
+
+
+# Gaps
+
+
+@both
+@pytest.mark.parametrize("make", [rows, lambda n, seed: noise(n, 8, seed)], ids=["tied", "free"])
+@pytest.mark.parametrize("share_in_training", [0, 0.15])
+def test_a_gap_makes_a_row_neither_more_nor_less_anomalous(detector, make, share_in_training):
+    fitted = detector(random_state=0).fit(with_gaps(make(1000, 0), share_in_training))
+    normal, gappy = make(500, 1), with_gaps(make(500, 2), 0.2, seed=2)
+    assert 0.38 < auc(fitted, normal, gappy) < 0.62
+    assert flagged(fitted, gappy) < flagged(fitted, normal) + 0.08
+    assert not fitted.anomaly_map(gappy)[np.isnan(gappy)].any()
+    assert np.isfinite(fitted.reconstruct(gappy)).all()
+    assert flagged(fitted, gappy + 8 * (np.arange(gappy.shape[1]) < 4)) > 0.95
+    assert flagged(fitted, gappy[:1] * np.nan) == 0
+    assert fitted.score(gappy) > 0.6
+
+
+@both
+def test_a_column_without_values_is_ignored(detector):
+    fitted = detector(random_state=0).fit(np.column_stack([rows(300), np.full(300, np.nan)]))
+    scores = [fitted.anomaly_score(np.column_stack([rows(9, 1), [v] * 9])) for v in (np.nan, 1e6)]
+    assert_array_equal(*scores)
+
+
+def test_masked_cells_are_gaps():
+    X = with_gaps(rows(200), 0.1)
+    masked = np.ma.masked_equal(np.nan_to_num(X, nan=50), 50)
+    scores = [SparseCAEDetector(random_state=0).fit(one).anomaly_score(one) for one in (X, masked)]
+    assert_array_equal(*scores)
+
+
+# Containers
+
+
+@both
+def test_a_sparse_matrix_scores_as_its_array(detector):
+    X = rows(200) * (rows(200) > 0)
+    fitted = [detector(random_state=0).fit(one) for one in (X, sparse.coo_array(X))]
+    for method in ("anomaly_score", "anomaly_map", "reconstruct", "encode", "score"):
+        assert_allclose(
+            getattr(fitted[1], method)(sparse.csc_matrix(X)), getattr(fitted[0], method)(X)
+        )
+
+
+def test_a_default_one_hot_encoder_works():
+    shop = np.random.default_rng(0).integers(30, size=600)
+    frame = pd.DataFrame({"shop": shop.astype(str), "price": noise(600, 1)[:, 0]})
+    columns = make_column_transformer((OneHotEncoder(), ["shop"]), remainder="passthrough")
+    model = make_pipeline(columns, SparseCAEDetector(random_state=0)).fit(frame)
+    assert sparse.issparse(columns.transform(frame))
+    assert flagged(model, frame.assign(price=9)) == 1
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+@pytest.mark.parametrize(
+    "column",
+    [np.arange(50).astype(kind) for kind in ("M8[D]", "M8[ms]", "m8[ms]")]
+    + [["text"] * 50, np.r_[np.ones(49), np.inf]],
+    ids=["date", "time", "duration", "text", "infinity"],
+)
+def test_a_bad_column_is_named(library, column):
+    good = {"a": noise(50, 1)[:, 0], "bad": noise(50, 1, seed=1)[:, 0]}
+    fitted = SparseCAEDetector().fit(library.DataFrame(good))
+    for call in (SparseCAEDetector().fit, fitted.predict):
+        with pytest.raises(ValueError, match=r"\['bad'\]"):
+            call(library.DataFrame({**good, "bad": column}))
+
+
+def test_nulls_are_gaps_in_pandas_and_polars():
+    X = with_gaps(rows(200), 0.1)
+    columns = dict(zip("abcdef", X.T, strict=True))
+    frames = pd.DataFrame(columns).astype("Float64"), pl.DataFrame(columns).fill_nan(None)
+    scores = [SparseCAEDetector(random_state=0).fit(one).anomaly_score(one) for one in (X, *frames)]
+    assert_allclose(scores[1:], [scores[0]] * 2)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
+def test_windows_of_sensors_are_refused_with_a_way_that_works(axes):
+    def windows(seed, vibration=0.02):
+        values = noise(300 * 32, 3, seed) * [50, 1, vibration] + [1e5, 20, 0]
+        return values.reshape(300, 32, 3).transpose(axes)
+
+    with pytest.raises(ValueError, match=r"X.reshape\(len\(X\), -1\)"):
+        SparseCAEDetector().fit(windows(0))
+    train, normal, odd = (X.reshape(300, -1) for X in (windows(0), windows(1), windows(2, 0.06)))
+    assert auc(SparseCAEDetector(random_state=0).fit(train), normal, odd) > 0.99
+
+
+def test_a_path_to_a_table_shows_how_to_pass_one(tmp_path, capsys):
+    pd.DataFrame(rows(20)).to_csv(path := tmp_path / "orders.csv")
+    with pytest.raises(ValueError, match="read_csv"):
+        SparseCAEDetector().fit(path)
+    assert main(["fit", str(path), "-o", str(tmp_path / "detector.joblib")]) != 0
+    assert "read_csv" in capsys.readouterr().err
