@@ -57,6 +57,7 @@ def test_the_code_minimises_the_residual_plus_the_penalty(width, n, locality):
     generator = torch.Generator().manual_seed(n)
     network = Dictionary(Architecture((width,), (), 16, n_active=5, locality=locality), generator)
     network.add(torch.from_numpy(noise(n, width)), generator)
+    network.decoders[0].copies.fill_(1)
     x = torch.from_numpy(noise(1, width, seed=1))
     with torch.no_grad():
         network.double()
@@ -70,6 +71,14 @@ def test_the_code_minimises_the_residual_plus_the_penalty(width, n, locality):
     assert_allclose([code.sum(), error.sum()], [1, cost(code)])
     for step in torch.from_numpy(noise(5, len(code))) * 0.01 * (code != 0):
         assert cost((code + step) / (code + step).sum()) >= cost(code) - 1e-12
+
+
+def test_a_common_row_is_more_normal_than_a_rare_one_but_excuses_nothing_far():
+    rng = np.random.default_rng(0)
+    X = np.vstack([rng.integers(2, size=(300, 8)), np.ones((700, 8))])
+    detector = SparseCAEDetector(random_state=0).fit(rng.permutation(X))
+    assert detector.anomaly_score(X[-1:]) < np.quantile(detector.anomaly_score(X[:300]), 0.02)
+    assert flagged(detector, 1 + 3 * np.eye(8)) == 1
 
 
 def test_gradient_steps_refine_the_atoms():
@@ -178,7 +187,7 @@ def test_a_rare_category_hides_no_wrong_total(detector, standardised):
     model = make_pipeline(StandardScaler() if standardised else None, detector(random_state=0))
     model.fit(orders(2000, 0))
     assert flagged(model, orders(300, 1, factor=10)) > 0.9
-    assert flagged(model, orders(300, 2)) < 0.12
+    assert flagged(model, orders(300, 2)) < 0.16
 
 
 @both

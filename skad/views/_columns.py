@@ -51,7 +51,8 @@ def find_valleys(rows: np.ndarray) -> tuple[tuple[int, float, float, float], ...
         marks = values[:: max(3, len(values) // 64)]
         low, high = marks[3:-4], marks[4:-3]
         units = (low - marks[:-7] + marks[7:] - high) / 2
-        for edge in np.flatnonzero((high - low > 6 * units) & (high - low < 1e4 * units)):
+        is_spread = units > 1e-6 * np.maximum(np.abs(low), np.abs(high))  # and not rounding
+        for edge in np.flatnonzero(is_spread & (high - low > 6 * units)):
             middle, unit = (low[edge] + high[edge]) / 2, units[edge]
             half = high[edge] - middle - 1.5 * unit
             if (np.abs(values - middle) < half - unit).mean() < 0.002:
