@@ -94,7 +94,7 @@ def test_fit_groups_by_subfolder():
 def test_score_writes_what_the_api_gives(capsys):
     assert run("score d.joblib test -o scores.csv --normal good") == 0
     assert "AUC 1.000" in capsys.readouterr().out
-    assert Path("scores.csv").read_bytes().startswith(b"path,anomaly_score,is_anomaly\r\n")
+    assert Path("scores.csv").read_bytes().startswith(b"path,anomaly_score,is_anomaly,p_value\r\n")
     rows, detector = read_csv(), joblib.load("d.joblib")
     assert [row["path"] for row in rows] == skad.list_images("test")
     assert [float(row["anomaly_score"]) for row in rows] == list(detector.anomaly_score("test"))
@@ -105,7 +105,7 @@ def test_an_unreadable_file_is_listed_and_sets_the_status(capsys):
     Path("test/good/00.png").write_bytes(b"")
     assert run("score d.joblib test/ -o scores.csv --report r.html --normal test/good/") == 3
     first, *others = read_csv()
-    assert list(first.values()) == ["test/good/00.png", "", "unreadable"]
+    assert list(first.values()) == ["test/good/00.png", "", "unreadable", ""]
     assert [row["is_anomaly"] for row in others[-4:]] == ["True"] * 4
     assert "00.png" in capsys.readouterr().err
     assert "which have no score: 1<" in Path("r.html").read_text("utf-8")
@@ -133,7 +133,7 @@ def test_the_csv_outlasts_a_failing_report(monkeypatch):
     def fail(*args, **kwargs):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(skad.SparseCAEDetector, "anomaly_map", fail)
+    monkeypatch.setattr(skad.SparseCAEDetector, "inspect", fail)
     assert run("score d.joblib test -o scores.csv --report r.html") == 1
     assert len(read_csv()) == 24
     assert not os.path.exists("r.html")

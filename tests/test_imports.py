@@ -13,7 +13,7 @@ LAYERS = [
     {"views"},
     {"training"},
     {"detectors"},
-    {"_evidence", "_onnx"},
+    {"_display", "_onnx"},
     {"plot"},
     {"cli"},
     {"__init__", "__main__"},

@@ -62,11 +62,19 @@ def test_worst_samples_come_first_on_one_scale(detector, images):
 )
 def test_every_layout_shows_the_same_picture(images, convert, params):
     images = images.copy()
-    images[0, 0, 0] = 255  # shows the detector what white is
+    images[:, 0] = 255  # shows the detector what white is
     detector = CAEDetector(**QUICK, **params).fit(convert(images[:40]))
     display = WorstSamplesDisplay.from_estimator(detector, convert(images), n_samples=1)
     np.testing.assert_array_equal(display.images, images[40:])
     assert display.reconstructions.mean() == pytest.approx(115, abs=20)
+
+
+def test_defects_are_outlined(detector, images):
+    display = WorstSamplesDisplay.from_estimator(detector, images, n_samples=1)
+    (found,) = detector.inspect(images[40:]).regions[0]
+    x, y = display.axes_[0, 0].lines[0].get_data()
+    corners = np.array([np.nanmin(y), np.nanmin(x), np.nanmax(y), np.nanmax(x)])
+    assert tuple(corners + 0.5) == found.box
 
 
 def test_dim_grey_images_are_brightened(images):
@@ -126,7 +134,7 @@ def test_scores_by_class(detector, images):
 
 
 def test_a_two_sided_threshold_has_two_bounds_and_finds_low_scores_bad(images):
-    detector = CAEDetector(tail="both", **QUICK).fit(images[:40])
+    detector = CAEDetector(tail="both", pooling="mean", **QUICK).fit(images[:40])
     lines = ScoreDistributionDisplay.from_estimator(detector, images).ax_.lines
     expected = detector.error_mean_ + np.array([-1.5, 1.5]) * detector.error_std_
     assert [line.get_xdata()[0] for line in lines] == pytest.approx(expected)

@@ -1,13 +1,12 @@
-"""The `skad` command. Each subcommand is the `run` function of the module named after it."""
+"""The `skad` command. Its parser names the function that runs each subcommand."""
 
 import gc
 import io
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
-from importlib import import_module
-from types import ModuleType
+from pkgutil import resolve_name
 
 from skad.cli._parser import make_parser
 
@@ -36,10 +35,10 @@ def _run(argv: Sequence[str] | None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        command = _load(args.command)
+        command = _load(args.function)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say("warning", message)
-            return command.run(args) or 0
+            return command(args) or 0
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (ValueError, OSError, ImportError, RuntimeError) as error:
@@ -49,12 +48,12 @@ def _run(argv: Sequence[str] | None) -> int:
         return _FAILED
 
 
-def _load(command: str) -> ModuleType:
+def _load(function: str) -> Callable[..., int | None]:
     """Imported only now: torch takes seconds to load, and help does not need it."""
     # Garbage collection over torch's modules would take a fifth of that time, and slow the exit.
     gc.disable()
     try:
-        return import_module(f"skad.cli._{command}")
+        return resolve_name(f"skad.cli.{function}")
     finally:
         gc.freeze()
         gc.enable()

@@ -7,8 +7,8 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 from skad.cli._files import check_output
-from skad.cli._findings import Findings
 from skad.cli._report import write_report
+from skad.cli._results import Results, share
 from skad.detectors import ACBAutoencoder, MultiHypothesisAE, SparseCAEDetector
 
 
@@ -26,15 +26,13 @@ def run(args: Namespace) -> None:
     runs = []
     for model in (SparseCAEDetector, ACBAutoencoder, MultiHypothesisAE):
         detector = model(random_state=0).fit(zeros)
-        found = Findings(
+        results = Results(
             detector, unseen, names, detector.anomaly_score(unseen), classes, "digit 0"
         )
-        alarms, detections = (_share(found.flags[r]) for r in (found.is_normal, ~found.is_normal))
-        print(f"{model.__name__:<20}{found.auc:>6.3f}{alarms:>20}{detections:>20}", flush=True)
-        runs.append(found)
+        alarms, detections = (
+            share(results.flags[r]) for r in (results.is_normal, results.is_anomaly)
+        )
+        print(f"{model.__name__:<20}{results.auc:>6.3f}{alarms:>20}{detections:>20}", flush=True)
+        runs.append(results)
     write_report(runs[0], "scikit-learn's digits", args.report)
     print(f"\nOpen {args.report!r} to see what the first of them flagged, and why.")
-
-
-def _share(flags: np.ndarray) -> str:
-    return f"{flags.sum()} of {len(flags)} ({flags.mean():.0%})"

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from PIL import Image
 
-from skad._evidence import bin_edges
+from skad._display import LEFT_OUT, Preview, bin_edges, outline
 
 # Evenly spaced stops along matplotlib's "inferno", which `skad.plot` uses.
 _HEAT = np.array(
@@ -19,13 +19,29 @@ _TINY = 64
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 860, 30, 200
 
 
-def heat_colours(errors: np.ndarray, top: float) -> np.ndarray:
+def figure(shown: Preview, top: float, caption: str) -> str:
+    """An image with its regions outlined, and its heat map on a scale up to `top`."""
+    height, width = shown.mask.shape
+    lines = "".join("M{} {}L{} {}".format(*line.flat) for line in outline(shown.mask))
+    # Twice, so that a dark edge sets the line off from any picture.
+    paths = "".join(f'<path class="{name}" d="{lines}"/>' for name in ("edge", "outline"))
+    overlay = f'<svg viewBox="0 0 {width} {height}">{paths}</svg>' if lines else ""
+    heat = _heat_colours(shown.heat, top)
+    heat[shown.outside] = LEFT_OUT
+    layout = "strip" if width > 4 * height else "wide" if width > 1.5 * height else "upright"
+    return (
+        f'<figure class="{layout}"><div>{_image_tag(shown.picture, "Image")}{overlay}</div>'
+        f"{_image_tag(heat, 'Heat map')}<figcaption>{caption}</figcaption></figure>"
+    )
+
+
+def _heat_colours(errors: np.ndarray, top: float) -> np.ndarray:
     stops = np.linspace(0, top or 1, len(_HEAT))
     channels = [np.interp(np.nan_to_num(errors, nan=top), stops, values) for values in _HEAT.T]
     return np.stack(channels, axis=-1).round().astype(np.uint8)
 
 
-def image_tag(pixels: np.ndarray, alt: str) -> str:
+def _image_tag(pixels: np.ndarray, alt: str) -> str:
     # JPEG keeps photographs small, but would smear an image whose every pixel shows.
     kind = "png" if max(pixels.shape[:2]) <= _TINY else "jpeg"
     encoded = io.BytesIO()

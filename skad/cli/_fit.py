@@ -1,21 +1,100 @@
-"""`skad fit`."""
+"""`skad fit` and `skad calibrate`, which write a detector and say how often it will be wrong."""
 
+import math
+import os
 from argparse import Namespace
 
+import numpy as np
+from scipy.special import betaincinv
+
 import skad
-from skad.cli._files import check_output, normal_images, save_detector, subfolders
+from skad._display import deviation
+from skad.cli._files import check_output, load_detector, normal_images, save_detector, subfolders
 from skad.cli._parser import MODELS
+from skad.detectors import AutoencoderDetector, Parameters
+from skad.inputs import list_images
+
+_RULES = ("n_sigma", "false_alarm_rate", "contamination")
 
 
-def run(args: Namespace) -> None:
+def fit(args: Namespace) -> None:
     detector = getattr(skad, MODELS[args.model])(verbose=int(not args.quiet))
     detector.set_params(**args.params)
     paths = normal_images(args.folder, args.all_normal or args.group_by_subfolder)
-    check_output(args.output, paths)
+    roi = [detector.roi] if isinstance(detector.roi, str) else []
+    check_output(args.output, paths + roi)
+    if roi:  # it may lie among the images
+        paths = [path for path in paths if os.path.realpath(path) != os.path.realpath(roi[0])]
     detector.fit(paths, groups=subfolders(paths, args.folder) if args.group_by_subfolder else None)
     save_detector(detector, args.output)
     if not args.quiet:
         print(
             f"Fitted {type(detector).__name__} on {len(paths):,} images, with a threshold of "
-            f"{detector.threshold_:.4g}. Wrote {args.output!r}."
+            f"{detector.threshold_:.4g}. Wrote {args.output!r}.\n{_false_alarms(detector)}"
         )
+
+
+def calibrate(args: Namespace) -> None:
+    if args.anomalies and not args.folder:
+        raise ValueError("--anomalies needs a FOLDER of normal images too.")
+    if args.threshold is not None and not 0 < args.threshold < math.inf:
+        raise ValueError(f"--threshold must be a number above 0, not {args.threshold}.")
+    detector = load_detector(args.detector)
+    normal = normal_images(args.folder, args.all_normal) if args.folder else []
+    anomalies = list_images(args.anomalies) if args.anomalies else []
+    check_output(args.output, normal + anomalies)  # it may replace the detector
+
+    if args.params.keys() & _RULES:  # a new rule replaces the saved one
+        detector.set_params(**{name: getattr(Parameters, name) for name in _RULES})
+    detector.set_params(**args.params, verbose=int(not args.quiet))
+    before = detector.threshold_
+    if anomalies:
+        _take_best_f1(detector, normal, anomalies)
+    else:
+        detector.calibrate(normal or None)
+    if args.threshold is not None:
+        detector.threshold_ = args.threshold
+    save_detector(detector, args.output)
+    if not args.quiet:
+        print(f"Threshold {detector.threshold_:.4g}, was {before:.4g}. Wrote {args.output!r}.")
+        print(_false_alarms(detector))
+
+
+def _take_best_f1(detector: AutoencoderDetector, normal: list[str], anomalies: list[str]) -> None:
+    if not set(map(os.path.realpath, normal)).isdisjoint(map(os.path.realpath, anomalies)):
+        raise ValueError("FOLDER and --anomalies have images in common.")
+    own_label = detector.normal_label  # one fitted in Python may know its normal class by any name
+    y = [1] * len(normal) + [-1] * len(anomalies)
+    detector.set_params(normal_label=1).calibrate(normal + anomalies, y, best_f1=True)
+    detector.set_params(normal_label=own_label)
+
+
+def _false_alarms(detector: AutoencoderDetector) -> str:
+    reference = detector._reference
+    if not reference.unseen:
+        return (
+            "The false-alarm rate is unknown, and may be high: the threshold comes from training "
+            "errors, which run low. Run 'skad calibrate' on other normal images."
+        )
+    rate, low, high = false_alarm_rate(deviation(detector, reference.errors), -detector.offset_)
+    return (
+        f"Expect about {_percent(rate)} false alarms (95% interval: {_percent(low)} to "
+        f"{_percent(high)}), going by {len(reference.errors):,} images scored as unseen."
+    ) + " Any anomalies among those count too, so expect fewer." * bool(detector.contamination)
+
+
+def false_alarm_rate(scores: np.ndarray, limit: float) -> tuple[float, float, float]:
+    """The share of new scores to expect above `limit`, and its 95% interval, from a sample.
+
+    Whatever the distribution, the share above the k-th highest of n is Beta(k, n + 1 - k).
+    """
+    is_at = np.isclose(scores, limit, rtol=1e-12, atol=0)  # as under `false_alarm_rate`
+    n, above = len(scores), int(((scores > limit) & ~is_at).sum())
+    first, last = above + int(is_at.any()), above + 1  # the ranks that enclose the limit
+    low = betaincinv(first, n + 1 - first, 0.025) if first else 0
+    high = betaincinv(last, n + 1 - last, 0.975) if last <= n else 1
+    return (first + last) / 2 / (n + 1), float(low), float(high)
+
+
+def _percent(share: float) -> str:
+    return np.format_float_positional(100 * share, 2, fractional=False, trim="-") + "%"

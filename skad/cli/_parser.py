@@ -35,13 +35,14 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, add_options, summary in [
         ("fit", _fit, "Train a detector on a folder of normal images."),
-        ("score", _score, "Score a folder of images, into a CSV file and a report."),
+        ("score", _score, "Score images, into a CSV file and a report."),
         ("calibrate", _calibrate, "Set a detector's threshold again, without training."),
         ("export", _export, "Write a detector as an ONNX graph."),
         ("demo", _demo, "Try three detectors on scikit-learn's digits, with no download."),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(params={})
+        function = f"_fit:{name}" if name in ("fit", "calibrate") else f"_{name}:run"
+        command.set_defaults(function=function, params={})
         add_options(command)
         command.add_argument("--traceback", action="store_true", help="show errors in full")
     return parser
@@ -63,6 +64,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     _parameter(group, "--backbone", "a pretrained network: auto, a timm name or a folder", "NAME")
     _parameter(group, "--pooling", "auto (default), or only mean or peak", "{auto,mean,peak}")
     _parameter(group, "--image-size", "what images are resized to", "N|HxW", type=_size)
+    _parameter(group, "--roi", "an image that is black where the others do not count", "FILE")
     _parameter(group, "--epochs", "passes over the images", "N", type=int, dest="max_epochs")
     _parameter(group, "--seed", "makes the fit repeatable", "N", type=int, dest="random_state")
     _parameter(group, "--set", "any other parameter; repeatable", "NAME=VALUE", type=_setting)
@@ -71,11 +73,13 @@ def _fit(parser: argparse.ArgumentParser) -> None:
 
 def _score(parser: argparse.ArgumentParser) -> None:
     _detector(parser)
-    parser.add_argument("folder", metavar="FOLDER", help="images, in any subfolders")
+    parser.add_argument("inputs", metavar="PATH", nargs="+", help="images, or folders of them")
     _output(parser, "scores.csv")
     parser.add_argument("--report", metavar="FILE", help="also write a report, such as report.html")
+    parser.add_argument("--masks", metavar="FOLDER", help="also write each image's defect mask")
+    parser.add_argument("--regions", metavar="FILE", help="also write the defects' boxes, as JSON")
     parser.add_argument(
-        "--normal", metavar="SUBFOLDER", help="the normal images in FOLDER, for the AUC by class"
+        "--normal", metavar="SUBFOLDER", help="the normal images, to count misses and false alarms"
     )
     _quiet(parser)
     parser.epilog = "The exit status is 3 if some files were unreadable. The rest are still scored."
@@ -92,9 +96,11 @@ def _calibrate(parser: argparse.ArgumentParser) -> None:
     _output(parser, "calibrated.joblib")
     _all_normal(parser)
     _quiet(parser)
-    _threshold(parser).add_argument(
+    rules = _threshold(parser)
+    rules.add_argument(
         "--anomalies", metavar="FOLDER", help="take the best F1 on these and the normal images"
     )
+    rules.add_argument("--threshold", metavar="VALUE", type=float, help="flag scores above this")
 
 
 def _export(parser: argparse.ArgumentParser) -> None:

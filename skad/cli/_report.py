@@ -10,93 +10,148 @@ from string import Template
 import numpy as np
 
 from skad._atomic import atomic_path
-from skad._evidence import bounds, pictures_and_maps, printable, take, worst_rows
-from skad.cli._drawing import HEAT_GRADIENT, heat_colours, histogram, image_tag
-from skad.cli._findings import Findings
+from skad._display import LEFT_OUT, OUTLINE, bounds, deviation, preview, printable, worst_rows
+from skad.cli._drawing import HEAT_GRADIENT, figure, histogram
+from skad.cli._results import Results, share
 
-_MOST_IMAGES, _MOST_CLASSES, _MOST_UNREADABLE = 24, 30, 50
+_MOST_IMAGES, _MOST_MISTAKES, _MOST_CLASSES, _MOST_UNREADABLE = 24, 6, 30, 50
+_FALSE_ALARM_RATES = (0, 0.001, 0.01, 0.02, 0.05, 0.1, 0.2)
 
 
-def write_report(findings: Findings, title: str, output: str) -> None:
-    sections = [_unreadable(findings)]
-    if findings.is_scored.any():
-        sections += [_distribution(findings), _classes(findings), _worst(findings)]
+def write_report(results: Results, title: str, output: str) -> None:
+    sections = [_unreadable(results)]
+    if results.is_scored.any():
+        sections += [_distribution(results), _classes(results)]
+        if not math.isnan(results.auc):
+            sections.append(_thresholds(results))
+        sections += _mistakes(results)
+        rows = worst_rows(results.detector, results.scores, _MOST_IMAGES)
+        sections.append(f"<h2>Worst images</h2>{_gallery(results, rows)}")
     page = Template(files("skad.cli").joinpath("report.html").read_text("utf-8")).substitute(
         title=_text(title),
-        headline=findings.headline,
-        summary=_summary(findings),
+        headline=results.headline,
+        summary=_summary(results),
         sections="\n".join(sections),
         heat_gradient=HEAT_GRADIENT,
+        left_out=f"rgb{LEFT_OUT}",
+        outline=OUTLINE,
     )
     with atomic_path(output) as scratch:
         scratch.write_text(page, encoding="utf-8")
 
 
-def _summary(findings: Findings) -> str:
-    *lower, upper = bounds(findings.detector)
+def _summary(results: Results) -> str:
+    *lower, upper = bounds(results.detector)
     rule = f"above {upper:.4g}" + "".join(f" or below {bound:.4g}" for bound in lower)
-    summary = f"{type(findings.detector).__name__} flags scores {rule}."
-    if not math.isnan(findings.auc):
-        summary += f" The AUC of all other classes against the normal one is {findings.auc:.3f}."
+    summary = f"{type(results.detector).__name__} flags scores {rule}."
+    if not math.isnan(results.auc):
+        summary += f" The AUC of all other classes against the normal one is {results.auc:.3f}."
     return summary
 
 
-def _unreadable(findings: Findings) -> str:
-    if not findings.unreadable:
+def _unreadable(results: Results) -> str:
+    if not results.unreadable:
         return ""
     items = "".join(
         f"<li><code>{_text(name)}</code>: {_text(reason)}</li>"
-        for name, reason in islice(findings.unreadable.items(), _MOST_UNREADABLE)
+        for name, reason in islice(results.unreadable.items(), _MOST_UNREADABLE)
     )
     return (
         f'<details id="unreadable"><summary>Unreadable files, which have no score: '
-        f"{len(findings.unreadable):,}</summary><ul>{items}</ul>"
-        f"{_more(len(findings.unreadable) - _MOST_UNREADABLE)}</details>"
+        f"{len(results.unreadable):,}</summary><ul>{items}</ul>"
+        f"{_more(len(results.unreadable) - _MOST_UNREADABLE)}</details>"
     )
 
 
-def _distribution(findings: Findings) -> str:
-    masks = {"all": findings.is_scored}
-    if not math.isnan(findings.auc):
-        masks = {"normal": findings.is_normal, "other": findings.is_scored & ~findings.is_normal}
-    groups = {name: findings.scores[mask] for name, mask in masks.items()}
+def _distribution(results: Results) -> str:
+    masks = {"all": results.is_scored}
+    if not math.isnan(results.auc):
+        masks = {"normal": results.is_normal, "other": results.is_anomaly}
+    groups = {name: results.scores[mask] for name, mask in masks.items()}
     keys = "".join(f'<span class="key {name}"></span>share of {name} images ' for name in groups)
     return (
-        f"<h2>Scores</h2>{histogram(groups, bounds(findings.detector))}"
+        f"<h2>Scores</h2>{histogram(groups, bounds(results.detector))}"
         f'<p class="note">{keys}<span class="key threshold"></span>threshold</p>'
     )
 
 
-def _classes(findings: Findings) -> str:
-    sizes = Counter(compress(findings.classes, findings.is_scored))
+def _classes(results: Results) -> str:
+    sizes = Counter(compress(results.classes, results.is_scored))
     if len(sizes) < 2:
         return ""
-    shown = sorted(sizes, key=lambda name: (name != findings.normal, -sizes[name]))[:_MOST_CLASSES]
-    header = ["Class", "Images", "Flagged", "Share"] + ["AUC"] * bool(findings.normal)
+    shown = sorted(sizes, key=lambda name: (name != results.normal, -sizes[name]))[:_MOST_CLASSES]
+    header = ["Class", "Images", "Flagged", "Share"] + ["AUC"] * bool(results.normal)
     rows = [_row("th", header)]
-    for name in sorted(shown, key=lambda name: (name != findings.normal, name)):
-        members = findings.in_class(name)
-        flags, auc = findings.flags[members], findings.auc_of(members)
-        verdict = "normal" if name == findings.normal else "" if math.isnan(auc) else f"{auc:.3f}"
+    for name in sorted(shown, key=lambda name: (name != results.normal, name)):
+        members = results.in_class(name)
+        flags, auc = results.flags[members], results.auc_of(members)
+        verdict = "normal" if name == results.normal else "" if math.isnan(auc) else f"{auc:.3f}"
         cells = [name, f"{len(flags):,}", f"{flags.sum():,}", f"{flags.mean():.1%}", verdict]
         rows.append(_row("td", cells[: len(header)]))
     return f"<h2>Classes</h2><table>{''.join(rows)}</table>{_more(len(sizes) - len(shown))}"
 
 
-def _worst(findings: Findings) -> str:
-    rows = worst_rows(findings.detector, findings.scores, _MOST_IMAGES)
-    pictures, maps = pictures_and_maps(findings.detector, take(findings.X, rows))
-    top = float(maps[np.isfinite(maps)].max(initial=0))
-    figures = [
-        f"<figure>{image_tag(picture, 'Image')}{image_tag(heat_colours(errors, top), 'Heat map')}"
-        f"<figcaption>{'<b>Flagged</b>' if findings.flags[row] else 'Not flagged'}, score "
-        f"{findings.scores[row]:.4g}<br><code>{_text(findings.names[row])}</code></figcaption>"
-        "</figure>"
-        for row, picture, errors in zip(rows, pictures, maps, strict=True)
-    ]
+def _thresholds(results: Results) -> str:
+    """The threshold in use, one for each of some false-alarm rates, and one that misses nothing."""
+    detector = results.detector
+    levels = deviation(detector, results.scores) + (detector.threshold_ + detector.offset_)
+    normal, anomalies = np.sort(levels[results.is_normal])[::-1], levels[results.is_anomaly]
+    steps = np.unique([0, *levels[results.is_scored], 2 * np.nanmax(levels)])
+    choices = {detector.threshold_: f"{detector.threshold_:.4g} (in use)"}
+    for rate in (*_FALSE_ALARM_RATES, 1):
+        # The highest threshold that catches as many as this rate allows.
+        caught = anomalies[anomalies > (normal[int(rate * len(normal))] if rate < 1 else 0)]
+        at = np.searchsorted(steps, caught.min()) if len(caught) else len(steps) - 1
+        value = _round_between(steps[at - 1], steps[at])
+        choices.setdefault(value, repr(value))
+    rows = [_row("th", ["Threshold", "Anomalies caught", "False alarms"])]
+    for value in sorted(choices, reverse=True):
+        rows.append(_row("td", [choices[value], share(anomalies > value), share(normal > value)]))
     return (
-        f'<h2>Worst images</h2><p class="note">Error in every heat map: 0 <span class="scale">'
-        f'</span> {top:.3g}</p><div class="gallery">{"".join(figures)}</div>'
+        f'<h2>Other thresholds</h2><table id="thresholds">{"".join(rows)}</table><p class="note">'
+        "They were chosen on these images, and will do a little worse on others. To set one:<br>"
+        "<code>skad calibrate DETECTOR -o FILE --threshold VALUE</code></p>"
+    )
+
+
+def _round_between(low: float, high: float) -> float:
+    """A number near the middle, with few digits, that flags `high` and passes `low`."""
+    rounded = (float(f"{(low + high) / 2:.{digits}g}") for digits in range(3, 17))
+    return next((value for value in rounded if low < value < high), float(low))
+
+
+def _mistakes(results: Results) -> list[str]:
+    if results.normal is None:
+        return []
+    order = worst_rows(results.detector, results.scores, len(results.scores))
+    sections = []
+    for title, rows, among, wrong, verb in [
+        ("Worst misses", order[::-1], results.is_anomaly, ~results.flags, "Anomalies passed"),
+        ("Worst false alarms", order, results.is_normal, results.flags, "Normal images flagged"),
+    ]:
+        if among.any():
+            gallery = _gallery(results, rows[(among & wrong)[rows]][:_MOST_MISTAKES])
+            sections.append(f"<h2>{title}</h2><p>{verb}: {share(wrong[among])}.</p>{gallery}")
+    return sections
+
+
+def _gallery(results: Results, rows: np.ndarray) -> str:
+    if not len(rows):
+        return ""
+    previews = [preview(results.detector, results.X, row) for row in rows]
+    top = max(float(p.heat[np.isfinite(p.heat)].max(initial=0)) for p in previews)
+    figures = []
+    for row, shown in zip(rows, previews, strict=True):
+        regions = f", {shown.n_regions:,} region{'s' * (shown.n_regions != 1)}"
+        verdict = f"<b>Flagged</b>{regions}" if results.flags[row] else "Not flagged"
+        name = f"<code>{_text(results.names[row])}</code>"
+        figures.append(figure(shown, top, f"{verdict}, score {results.scores[row]:.4g}<br>{name}"))
+    keys = '<span class="key region"></span>region ' * bool(results.flags[rows].any())
+    if any(shown.outside.any() for shown in previews):
+        keys += '<span class="key left-out"></span>left out by the region of interest'
+    return (
+        f'<p class="note">Error in these heat maps: 0 <span class="scale"></span> {top:.3g} {keys}'
+        f'</p><div class="gallery">{"".join(figures)}</div>'
     )
 
 

@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import check_consistent_length, column_or_1d
 
-from skad._evidence import bin_edges, bounds, fitted_format
+from skad._display import axes_or_new, bin_edges, bounds, fitted_format
 from skad.detectors import AutoencoderDetector
-from skad.plot._canvas import axes_or_new
 
 
 @dataclass(eq=False, repr=False)

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from skad._evidence import fitted_format
+from skad._display import axes_or_new, fitted_format
 from skad.detectors import AutoencoderDetector
-from skad.plot._canvas import axes_or_new
 
 _CURVES = {"train_loss": "Training", "valid_loss": "Held out"}
 

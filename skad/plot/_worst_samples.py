@@ -10,17 +10,19 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import check_scalar
 
-from skad._evidence import (
+from skad._display import (
+    OUTLINE,
     fitted_format,
-    pictures_and_maps,
+    outline,
+    preview,
     printable,
+    pyplot,
     reconstructed_pictures,
     take,
     worst_rows,
 )
 from skad.detectors import AutoencoderDetector
 from skad.inputs import Pictures, open_input
-from skad.plot._canvas import pyplot
 
 _PANEL_INCHES = 1.4
 _MOST_COLUMNS = 30
@@ -31,7 +33,7 @@ _LONGEST_NAME = 18
 class WorstSamplesDisplay:
     """Input, reconstruction and heat map of the worst samples; for a table, the error by column.
 
-    All heat maps share one colour scale, which starts at zero.
+    Defects are outlined, and all heat maps share one colour scale, which starts at zero.
 
     Parameters
     ----------
@@ -45,6 +47,8 @@ class WorstSamplesDisplay:
         8-bit RGB. A table has neither, and with a backbone there are no reconstructions.
     columns : sequence of str, optional
         A table's column names.
+    masks : ndarray, optional
+        The images' `defect_mask`.
 
     Attributes
     ----------
@@ -60,6 +64,7 @@ class WorstSamplesDisplay:
     images: np.ndarray | None = None
     reconstructions: np.ndarray | None = None
     columns: Sequence[str] | None = None
+    masks: np.ndarray | None = None
 
     @classmethod
     def from_estimator(
@@ -78,9 +83,10 @@ class WorstSamplesDisplay:
         rows = worst_rows(detector, scores, n_samples)
         worst = take(source, rows)
         if form.is_table:
-            images, maps, reconstructions = None, detector.anomaly_map(worst), None
+            images, maps, masks, reconstructions = None, detector.anomaly_map(worst), None, None
         else:
-            images, maps = pictures_and_maps(detector, worst)
+            previews = [preview(detector, source, row, form.shape[1:]) for row in rows]
+            images, maps, masks, *_ = map(np.stack, zip(*previews, strict=True))
             reconstructions = reconstructed_pictures(detector, worst)
         display = cls(
             rows=rows,
@@ -90,6 +96,7 @@ class WorstSamplesDisplay:
             images=images,
             reconstructions=reconstructions,
             columns=getattr(detector, "feature_names_in_", None),
+            masks=masks,
         )
         return display.plot(cmap=cmap, figure=figure)
 
@@ -115,6 +122,9 @@ class WorstSamplesDisplay:
                 ax.set(xticks=[], yticks=[])
         for ax, name, score in zip(self.axes_[0], self.names, self.scores, strict=True):
             ax.set_title(f"{name}\nscore {score:.3g}", fontsize="small", parse_math=False)
+        for ax, mask in zip(self.axes_[0], () if self.masks is None else self.masks, strict=False):
+            ends = np.pad(outline(mask) - 0.5, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
+            ax.plot(*ends.reshape(-1, 2).T, color=OUTLINE, linewidth=1, scalex=False, scaley=False)
 
     def _draw_table(self, figure: Any, scale: dict[str, Any]) -> None:
         # Of a wide table, the columns with the most error, in the table's own order.

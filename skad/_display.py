@@ -1,18 +1,43 @@
-"""What the plots and the HTML report both show. Nothing here needs matplotlib."""
+"""What the plots and the HTML report both show. Only the plots need matplotlib."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from sklearn.utils import _safe_indexing
 
+from skad._extras import import_extra
 from skad.detectors import AutoencoderDetector
 from skad.inputs import InputFormat, Pictures, open_input, samples_in
+from skad.views import roi_at
 
-_LONGEST_SIDE = 256
+LEFT_OUT = (150, 175, 205)  # a colour that no heat map has
+OUTLINE = "#00e5ff"
+_MOST_PIXELS, _LONGEST_SIDE = 320**2, 1024
 _N_BINS = 40
+
+
+class Preview(NamedTuple):
+    """An image at a size to show, and what the detector finds in it."""
+
+    picture: np.ndarray  # 8-bit RGB, faded outside the region of interest
+    heat: np.ndarray
+    mask: np.ndarray
+    outside: np.ndarray  # the region of interest
+    n_regions: int
+
+
+def pyplot() -> Any:
+    return import_extra("matplotlib.pyplot", "plot")
+
+
+def axes_or_new(ax: Any) -> Any:
+    return pyplot().subplots(layout="constrained")[1] if ax is None else ax
 
 
 def fitted_format(detector: Any) -> InputFormat:
@@ -27,6 +52,13 @@ def fitted_format(detector: Any) -> InputFormat:
 def deviation(detector: AutoencoderDetector, scores: np.ndarray) -> np.ndarray:
     """Anomaly scores as the threshold ranks them: a two-sided one finds low scores odd too."""
     return detector._threshold.deviation(scores)
+
+
+def p_values(detector: AutoencoderDetector, scores: np.ndarray) -> np.ndarray:
+    """Those of scores that are already known; NaN without a score or held-out errors."""
+    reference = detector._reference
+    values = detector._threshold.p_values(scores, reference.errors)
+    return np.where(reference.unseen & ~np.isnan(scores), values, np.nan)
 
 
 def bounds(detector: AutoencoderDetector) -> list[float]:
@@ -65,14 +97,35 @@ def take(X: Any, rows: np.ndarray) -> Any:
     return _safe_indexing(source, rows)
 
 
-def pictures_and_maps(detector: AutoencoderDetector, X: Any) -> tuple[np.ndarray, np.ndarray]:
-    """A few images as 8-bit RGB, and their heat maps at the same size."""
-    form = fitted_format(detector)
-    shrink = min(1, _LONGEST_SIDE / max(form.shape[1:]))
-    height, width = (max(1, round(side * shrink)) for side in form.shape[1:])
-    samples = samples_in(detector._open(X), replace(form, size=(height, width)))
-    pixels = samples.read(np.arange(len(samples))).movedim(1, -1).numpy()
-    return _to_rgb(pixels, form), detector.anomaly_map(X, size=(height, width))
+def preview(
+    detector: AutoencoderDetector, X: Any, row: int, shape: Sequence[int] | None = None
+) -> Preview:
+    """One image of `X`, in its own shape or in `shape`, and reduced if that is large."""
+    form, image = fitted_format(detector), take(X, np.array([row]))
+    found = detector.inspect(image)
+    shape = shape or found.maps[0].shape
+    zoom = min(1, math.sqrt(_MOST_PIXELS / math.prod(shape)), _LONGEST_SIDE / max(shape))
+    size = max(1, round(shape[0] * zoom)), max(1, round(shape[1] * zoom))
+    # By the maximum, so that a small defect in a large image stays visible.
+    heat, mask = (
+        F.adaptive_max_pool2d(torch.from_numpy(values)[None].float(), size)[0].numpy()
+        for values in (found.maps[0], found.masks[0])
+    )
+    pixels = samples_in(detector._open(image), replace(form, size=size)).read(np.arange(1))
+    picture = _to_rgb(pixels.movedim(1, -1).numpy(), form)[0]
+    roi = detector._fitted().scorer.extractor.roi
+    outside = np.zeros(size, bool) if roi is None else roi_at(roi, size).numpy() == 0
+    picture[outside] = 0.25 * picture[outside] + 0.75 * np.array(LEFT_OUT)
+    return Preview(picture, heat, mask > 0, outside, len(found.regions[0]))
+
+
+def outline(mask: np.ndarray) -> np.ndarray:
+    """The edges between a mask's pixels and the others, as straight lines: `(n, ends, (x, y))`."""
+    lines = []
+    for axes in (slice(None), slice(None, None, -1)):  # the horizontal ones, then the vertical
+        is_edge = np.diff(np.pad(mask.transpose((0, 1)[axes]), 1), axis=0)
+        lines.append(np.argwhere(np.diff(is_edge, axis=1))[:, ::-1][:, axes].reshape(-1, 2, 2))
+    return np.concatenate(lines)
 
 
 def reconstructed_pictures(detector: AutoencoderDetector, X: Any) -> np.ndarray | None:

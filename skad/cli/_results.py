@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from skad._evidence import deviation
+from skad._display import deviation
 from skad.detectors import AutoencoderDetector
 
 
 @dataclass
-class Findings:
+class Results:
     detector: AutoencoderDetector
     X: Any
     names: Sequence[str]
@@ -25,7 +25,7 @@ class Findings:
 
     @cached_property
     def flags(self) -> np.ndarray:
-        return self.detector.is_anomalous(self.scores)
+        return self.detector.is_anomalous(self.scores) & self.is_scored
 
     @cached_property
     def is_scored(self) -> np.ndarray:
@@ -34,6 +34,10 @@ class Findings:
     @cached_property
     def is_normal(self) -> np.ndarray:
         return self.in_class(self.normal)
+
+    @cached_property
+    def is_anomaly(self) -> np.ndarray:
+        return self.is_scored & ~self.is_normal
 
     def in_class(self, name: str | None) -> np.ndarray:
         """A mask of the class's scored samples."""
@@ -54,3 +58,7 @@ class Findings:
             return math.nan
         rows = anomalies | self.is_normal
         return float(roc_auc_score(anomalies[rows], deviation(self.detector, self.scores[rows])))
+
+
+def share(flags: np.ndarray) -> str:
+    return f"{flags.sum():,} of {len(flags):,} ({flags.mean():.1%})"
