@@ -1,5 +1,6 @@
 site_name: skad
 theme: readthedocs
+exclude_docs: "*.py"
 validation:
   omitted_files: warn
   anchors: warn
@@ -7,6 +8,7 @@ nav:
   - Quick start: index.md
   - Guide:
       - choosing.md
+      - station.md
       - inputs.md
       - labels.md
       - thresholds.md
@@ -32,6 +34,7 @@ plugins:
           options:
             docstring_style: numpy
             docstring_options: { warn_unknown_params: false }
+            extensions: [docs/griffe_extension.py]
             heading_level: 3
             show_root_heading: true
             show_source: false
