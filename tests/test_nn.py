@@ -155,7 +155,7 @@ def test_the_folded_halving_is_a_mean_over_blocks(height, width, n_hypotheses):
     view = VIEWS["PixelView"](shape=shape)
     view.scaler = Scaler(torch.zeros(2), torch.ones(2))
     view.adopt(network)
-    contrast = (F.avg_pool2d(x, 2, ceil_mode=True).var((2, 3), correction=0).mean(1) + 0.05).sqrt()
+    contrast = (F.avg_pool2d(x, 2, ceil_mode=True).var((2, 3), correction=0).mean(1) + 0.05) ** 0.75
     residuals = [F.avg_pool2d(x - r, 2, ceil_mode=True) for r in network(x).reconstructions]
     assert_close(
         view.pool(view(x)) * contrast, torch.stack(residuals).square().mean((2, 3, 4)).amin(0)

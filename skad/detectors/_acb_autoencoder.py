@@ -28,4 +28,4 @@ class ACBAutoencoder(AutoencoderDetector):
     sparsity: float = 0.0
 
     def _customise(self, plan: Plan) -> Plan:
-        return plan.with_network(asymmetric=True).with_loss(sparsity=self.sparsity)
+        return plan.with_network(asymmetric=True).with_sparsity(self.sparsity)

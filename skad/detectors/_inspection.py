@@ -16,7 +16,8 @@ from skad.views import roi_at
 
 MapSize = tuple[int, int] | Literal["input"] | None
 
-_NEAR_THE_PEAK = 0.8
+# As shares of an image's peak: a strong defect's halo is left out, and a weak one's core kept.
+_LEAST_LEVEL, _MOST_LEVEL = 0.6, 0.8
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ def inspect_maps(
         heat = maps[row]
         if not np.isfinite(peak := heat.max()):  # overflow
             peak = (heat := np.nan_to_num(heat, nan=np.finfo(heat.dtype).max)).max()
-        np.greater_equal(heat, min(level, _NEAR_THE_PEAK * peak), out=masks[row])
+        least = _LEAST_LEVEL * peak if sizes else 0
+        np.greater_equal(heat, min(max(level, least), _MOST_LEVEL * peak), out=masks[row])
         found = (
             _regions(heat, masks[row], sizes[row]) if sizes else _columns(heat, masks[row], names)
         )

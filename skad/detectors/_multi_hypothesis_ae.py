@@ -43,9 +43,8 @@ class MultiHypothesisAE(AutoencoderDetector):
 
     def _customise(self, plan: Plan) -> Plan:
         plan = plan.with_network(asymmetric=True) if self.asymmetric else plan
-        return plan.with_network(n_hypotheses=int(self.n_hypotheses)).with_loss(
-            sparsity=self.sparsity, winner_takes_all=self.training == "winner_takes_all"
-        )
+        plan = plan.with_network(n_hypotheses=int(self.n_hypotheses)).with_sparsity(self.sparsity)
+        return plan.with_loss(winner_takes_all=self.training == "winner_takes_all")
 
     def winning_decoder(self, X: Any) -> np.ndarray:
         """The index of the decoder with the least error, for each sample."""

@@ -8,13 +8,13 @@ from skad.views import Plan
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class SparseCAEDetector(AutoencoderDetector):
-    """A convolutional autoencoder with an L1 penalty on its code.
+    """An autoencoder whose code uses only a few of many units.
 
     Parameters
     ----------
     sparsity : float, default 0.1
-        λ, the weight of the code's mean activation beside the mean squared error. Both are
-        means, so a grid such as `[0.01, 0.03, 0.1, 0.3, 1]` suits any input size.
+        λ. The greater it is, the fewer units or atoms a sample uses, and 0 gives `CAEDetector`.
+        A grid such as `[0.01, 0.03, 0.1, 0.3, 1]` suits any input.
 
     Examples
     --------
@@ -30,4 +30,4 @@ class SparseCAEDetector(AutoencoderDetector):
     sparsity: float = 0.1
 
     def _customise(self, plan: Plan) -> Plan:
-        return plan.with_loss(sparsity=self.sparsity)
+        return plan.with_sparsity(self.sparsity)

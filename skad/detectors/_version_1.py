@@ -39,6 +39,8 @@ def _model(saved: dict[str, Any]) -> dict[str, Any]:
     settings = {"shape": architecture["shape"], "pooling": rule["pooling"]}
     settings["plain"] = not (rule["relative_to"] or rule["twice"])
     view, backbones = "PixelView" if kind == "pyramid" else "TableView", []
+    if kind == "pyramid":
+        settings["relative"] = 0.5
     if backbone:
         spec, size = dict(backbone["spec"]), saved["format"]["size"]
         view, settings["backbone"] = "PooledView" if spec.pop("pooled") else "PositionView", 0

@@ -184,7 +184,7 @@ def _encoder(architecture: Architecture, generator: Generator) -> nn.Sequential:
     if architecture.code == "gaussian":
         last = last._replace(inner=2 * last.inner)
     layers.append(_linear(architecture, last, generator, decodes=False))
-    if architecture.n_active:
+    if architecture.n_active and not architecture.locality:
         return nn.Sequential(*layers, KeepLargest(architecture.n_active))
     # No batch norm before the code: it would undo whatever the sparsity penalty does.
     endings = {"linear": Rectifier, "sigmoid": nn.Sigmoid, "gaussian": nn.Identity}

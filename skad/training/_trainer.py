@@ -134,6 +134,7 @@ class Trainer:
             for view, member, own in zip(
                 scorer.views, network.members, self._sets(used), strict=False
             ):
+                view.conclude(member, own)
                 view.adopt(member).fit_usual(own)
         return scorer
 

@@ -13,7 +13,7 @@ from skad.views._backbones import edge_backbone, load_backbone
 from skad.views._contrast import ContrastView
 from skad.views._extractor import Extractor, read_roi
 from skad.views._layout import LayoutView
-from skad.views._pixels import PixelView
+from skad.views._pixels import PixelView, SparsePixelView
 from skad.views._pooled import PooledView
 from skad.views._positions import EdgeView, PositionView, TokenView
 from skad.views._scorer import Scorer
@@ -30,9 +30,16 @@ _UNUSED = {
 }
 # Sides of squares with the largest area that each is given by default.
 _SMALL_SIDE, _PIXEL_SIDE, _EDGE_SIDE, _DINO_SIDE, _RESNET_SIDE = 32, 128, 256, 252, 384
-_BLOCKS = (2, 4, 6, 8, 9)  # of a transformer's twelve; later ones see the subject, not its details
+_BLOCKS = (
+    1,
+    2,
+    3,
+    6,
+    8,
+    9,
+)  # of a transformer's twelve; later ones see the subject, not its details
 _FLOOR = 0.1
-_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.01, "most_peaks": 24}
+_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.007, "most_peaks": 24}
 _LONGEST = 8  # times the side of a square of the same area
 
 _Choice = tuple[list[Backbone], list[View]]
@@ -74,12 +81,15 @@ def pick_views(params: Parameters, form: InputFormat) -> Scorer:
     if form.size is None:
         table = DictionaryView if getattr(params, "sparsity", 0) and not plain else TableView
         return Scorer(Extractor(form, []), [table(shape=form.shape, pooling=pooling, plain=plain)])
+    # The papers' score, or a size for the code, asks for the papers' L1 penalty.
+    is_coded = getattr(params, "sparsity", 0) and not plain and params.latent_dim == "auto"
+    pixels = SparsePixelView if is_coded else PixelView
     if params.backbone is not None:
         backbones, views = _on_features(params, form, form.size)
     elif _is_composite(params) and math.prod(form.size) > _SMALL_SIDE**2:
-        backbones, views = _on_pixels_and_edges(form, form.size)
+        backbones, views = _on_pixels_and_edges(pixels, form, form.size)
     else:
-        backbones, views = [], [PixelView(shape=form.working_shape, pooling=pooling, plain=plain)]
+        backbones, views = [], [pixels(shape=form.working_shape, pooling=pooling, plain=plain)]
     views += [ContrastView()] * _is_composite(params)
     roi = None if params.roi is None else read_roi(params.roi)
     return Scorer(Extractor(form, backbones, roi), views)
@@ -97,14 +107,14 @@ def _is_composite(params: Parameters) -> bool:
     return params.pooling == "auto" and not is_plain
 
 
-def _on_pixels_and_edges(form: InputFormat, size: tuple[int, int]) -> _Choice:
+def _on_pixels_and_edges(pixels: type[View], form: InputFormat, size: tuple[int, int]) -> _Choice:
     whole = (form.shape[0], *_at_most(size, _PIXEL_SIDE))
     edges = edge_backbone(form, [max(side, 16) for side in size])
-    detail = {"evening": 0.15, "relative": 0.6, "varied_at": (0.013, 0.02), **_DETAIL}
+    detail = {"evening": 0.15, "relative": 0.5, "varied_at": (0.013, 0.02), **_DETAIL}
     return [edges], [
-        PixelView(shape=whole, in_map=False, floor=_FLOOR, weight=0.05, weight_if_varied=0.85),
+        pixels(shape=whole, in_map=False, floor=_FLOOR, weight=0.02, weight_if_varied=0.85),
         EdgeView(backbone=0, weight=1.0, weight_if_varied=0.15, **detail),
-        LayoutView(backbone=0, floor=_FLOOR, weight=0.25, weight_if_varied=0.0),
+        LayoutView(backbone=0, floor=_FLOOR, weight=0.15, weight_if_varied=0.0),
     ]
 
 

@@ -27,7 +27,7 @@ class Extractor(nn.Module):
         super().__init__()
         self.backbones: Any = nn.ModuleList(backbones)
         self.roi, self.inside = roi, None
-        self.precision, self.bfloat16, self._store = "float32", False, None
+        self.precision, self.in_bfloat16, self._store = "float32", False, None
         if roi is not None:
             self.inside = _untouched(roi, form)
 
@@ -45,7 +45,7 @@ class Extractor(nn.Module):
         if memory is not None and self.is_pretrained:
             memory = memory if hasattr(memory, "cache") else str(memory)
             self._store = check_memory(memory).cache(_stored, ignore=["compute"], verbose=0)
-            self._key = joblib.hash((list(map(identity_of, self.backbones)), self.bfloat16))
+            self._key = joblib.hash((list(map(identity_of, self.backbones)), self.in_bfloat16))
 
     def forward(self, x: Tensor, only: int | None = None) -> tuple[Tensor, list[list[Tensor]]]:
         """The batch as the views see it, and the maps of each backbone, or of `only` one."""
@@ -63,8 +63,8 @@ class Extractor(nn.Module):
         ]
 
     def _run(self, x: Tensor, only: int | None = None) -> list[list[Tensor]]:
-        dtype = torch.bfloat16 if self.bfloat16 else torch.float32
-        with torch.autocast(x.device.type, dtype) if self.bfloat16 else nullcontext():
+        dtype = torch.bfloat16 if self.in_bfloat16 else torch.float32
+        with torch.autocast(x.device.type, dtype) if self.in_bfloat16 else nullcontext():
             return [
                 [m.to(dtype) for m in backbone(x)] if only in (None, at) else []
                 for at, backbone in enumerate(self.backbones)
@@ -73,12 +73,12 @@ class Extractor(nn.Module):
     def _cached(self, image: Tensor) -> list[list[Tensor]]:
         def compute() -> list[list[np.ndarray]]:
             # NumPy has no bfloat16, so its bits go as integers.
-            dtype = torch.int16 if self.bfloat16 else torch.float32
+            dtype = torch.int16 if self.in_bfloat16 else torch.float32
             return [[m.view(dtype).numpy(force=True) for m in ms] for ms in self._run(image)]
 
         assert self._store is not None
         key = joblib.hash((self._key, image.float().contiguous().numpy(force=True)))
-        dtype = torch.bfloat16 if self.bfloat16 else torch.float32
+        dtype = torch.bfloat16 if self.in_bfloat16 else torch.float32
         return [[torch.tensor(m).view(dtype) for m in maps] for maps in self._store(key, compute)]
 
 

@@ -25,8 +25,10 @@ class PooledView(View):
         return torch.cat([(m * self._weights(m)).sum((2, 3)) for m in _normalised(maps)], dim=1)
 
     def default_plan(self, sparse: bool) -> Plan:
-        network = Architecture(self.shape, (256,), 48)
-        return Plan(network, Objective(), 2.5, 128, lr=2e-3, steps=1000, steps_per_sample=6)
+        network, noise = Architecture(self.shape, (256,), 48), 2.5
+        if sparse:  # a dictionary, whose few active atoms keep it from copying without any noise
+            network, noise = Architecture(self.shape, (), 256, n_active=8), 0
+        return Plan(network, Objective(), noise, 128, lr=3e-3, steps=400, steps_per_sample=6)
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         scaler = super().fit_scaler(data, plan)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from skad.inputs import ArraySamples, Samples
 from skad.nn import Architecture, Autoencoder, Moments, Objective, Scaler, stack
 from skad.views._view import Plan, TrainingSet, View
 
-_MOST_ROWS, _ROWS_AN_IMAGE, _ROWS_AT_ONCE = 2**16, 1024, 2**13
+_MOST_ROWS, _ROWS_AN_IMAGE, _ROWS_AT_ONCE = 2**16, 512, 2**12
 _MOST_IMAGES, _FEW_IMAGES = 320, 48
 
 
@@ -30,6 +30,7 @@ class PositionView(View):
     name = "features by position"
     unused = ("asymmetric",)
     reads_few = True
+    faintest: ClassVar[float] = 0.05  # the share of the mean variance at which whitening levels off
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
         return stack([self._neighbourhoods(m) for m in maps])
@@ -46,7 +47,7 @@ class PositionView(View):
             network = Architecture(
                 self.shape[:1], (), 512, n_active=min(16, self.shape[0] // 4 + 1)
             )
-        return Plan(network, Objective(focus=2.0), 0, 512, 3e-3, steps=384, steps_per_sample=3)
+        return Plan(network, Objective(focus=2.0), 0, 512, 3e-3, steps=384, steps_per_sample=1.6)
 
     def plan(self, params: Parameters) -> Plan | None:
         plan = super().plan(params)
@@ -76,11 +77,11 @@ class PositionView(View):
         moments = data.total(iter([Moments.of(rows, covariance=True)]))
         if plan and plan.architecture.bounded:
             return Scaler.bounding(moments.low, moments.high).in_float32()
-        return Scaler.whitening(moments, floor=0.05).in_float32()
+        return Scaler.whitening(moments, floor=self.faintest).in_float32()
 
     def n_rows(self, n_samples: int) -> int:
         area = math.prod(self.shape[1:])
-        return min(n_samples * min(area, max(_ROWS_AN_IMAGE, area // 4)), _MOST_ROWS)
+        return min(n_samples * min(area, max(_ROWS_AN_IMAGE, area // 8)), _MOST_ROWS)
 
     def rows(self, data: TrainingSet) -> Samples:
         count = self.n_rows(len(data.samples))
@@ -106,13 +107,18 @@ class PositionView(View):
 
     def _unusual(self, data: TrainingSet, count: int, n_images: int) -> Tensor:
         """Scaled positions of many images, the unusual ones more often than the background."""
-        device, rows = (
+        rows, device = (
+            self._draw(data, count + min(3 * count, 2**16), n_images),
             self.scaler.mean.device,
-            self._draw(data, count + min(8 * count, 2**15), n_images),
         )
-        rows = torch.cat([self.scaler(part.to(device)).cpu() for part in rows.split(_ROWS_AT_ONCE)])
+        with _as_precise_as(rows, device):
+            rows = torch.cat(
+                [self.scaler(part.to(device)).cpu() for part in rows.split(_ROWS_AT_ONCE)]
+            )
         odds = _mean_square(rows).double().numpy() + 1e-9
-        return rows[np.random.default_rng(data.seed).choice(len(rows), count, p=odds / odds.sum())]
+        return rows[
+            np.random.default_rng(data.seed).choice(len(rows), count, p=odds / odds.sum())
+        ].float()
 
     def _draw(self, data: TrainingSet, count: int, n_images: int) -> Tensor:
         """About `count` positions, from about `n_images`."""
@@ -131,8 +137,8 @@ class PositionView(View):
         rows = features.movedim(1, -1).flatten(0, -2)
         if torch.compiler.is_exporting():
             errors = self._errors(rows)
-        else:  # as precisely as the backbone has run
-            with torch.autocast(rows.device.type, torch.bfloat16, rows.dtype == torch.bfloat16):
+        else:
+            with _as_precise_as(rows, rows.device):
                 errors = torch.cat([self._errors(part) for part in rows.split(_ROWS_AT_ONCE)], 1)
         return [*errors.view(len(errors), -1, *features.shape[2:])]
 
@@ -152,10 +158,10 @@ class PositionView(View):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TokenView(PositionView):
-    """A transformer's tokens, which know their neighbours already. Its blocks are averaged."""
+    """A transformer's tokens, which know their neighbours already. Its later blocks are averaged."""
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        tokens = torch.stack([m.movedim(1, -1) for m in maps])
+        tokens = torch.stack([m.movedim(1, -1) for m in maps[len(maps) // 3 :]])
         return F.layer_norm(tokens, tokens.shape[-1:]).mean(0).movedim(-1, 1)
 
 
@@ -165,6 +171,7 @@ class EdgeView(PositionView):
 
     name = "pixels"
     unused = ("memory", "asymmetric")
+    faintest = 0.01
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
         return maps[0]
@@ -172,6 +179,11 @@ class EdgeView(PositionView):
     def default_plan(self, sparse: bool) -> Plan:
         plan = super().default_plan(sparse)
         return plan.with_network(latent_dim=256) if sparse else plan
+
+
+def _as_precise_as(features: Tensor, device: torch.device) -> torch.autocast:
+    """Features that a backbone gave in bfloat16 gain nothing from float32 after it."""
+    return torch.autocast(device.type, torch.bfloat16, features.dtype == torch.bfloat16)
 
 
 def _mean_square(rows: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A fitted detector as one torch module. Scores, heat maps and ONNX all come from it."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,18 +57,21 @@ class Scorer(nn.Module):
     def judge(self, features: Sequence[Tensor], with_heat: bool = False) -> tuple[Tensor, Any]:
         """Scores from features; and with them, if wanted, heat maps."""
         finest = self.views[self.finest]
-        errors, factor = _power(finest(features[self.finest]), finest.weight), None
-        for view, own in zip(self.views, features, strict=True):
-            if not view.in_map:
-                score = _power(view.pool(view(own)), view.weight)
-                factor = score if factor is None else factor * score
-            elif view is not finest:
-                errors = errors * rescale(_power(view(own), view.weight), errors.shape[1:])
-        if factor is not None:
-            errors = errors * factor.view(-1, 1, 1)
+        maps = [(view, view(own)) for view, own in zip(self.views, features, strict=True)]
+        errors = maps[self.finest][1]
+        if len(maps) == 1:
+            scores = finest.pool(errors)
+        else:
+            scores = finest.pool(_product([(v.weight, e) for v, e in maps if v.in_map], errors))
+            for view, own in maps:
+                scores = scores if view.in_map else scores * view.pool(own) ** view.weight
         # NaN comes from overflow on huge values, which are as anomalous as can be.
-        scores = finest.pool(errors).nan_to_num(_LARGEST, _LARGEST, 0)
-        return scores, finest.heat(errors) if with_heat else None
+        scores = scores.nan_to_num(_LARGEST, _LARGEST, 0)
+        if not with_heat:
+            return scores, None
+        shown = [(view.weight, own) for view, own in maps if own.ndim == errors.ndim]
+        total = sum(weight for weight, _ in shown)
+        return scores, finest.heat(_product([(w / total, own) for w, own in shown], errors))
 
     def weigh(self, data: Sequence[TrainingSet]) -> None:
         """Where each image shows another subject, new details are normal, and the whole counts."""
@@ -85,7 +89,7 @@ class Scorer(nn.Module):
     def for_export(self) -> "Scorer":
         """A copy on the CPU, in float32 and without a cache."""
         extractor = self.extractor.copy()
-        extractor.bfloat16 = False
+        extractor.in_bfloat16 = False
         return Scorer(extractor, copy.deepcopy(self.views)).cpu()
 
     def _features(self, x: Tensor, maps: list[list[Tensor]]) -> list[Tensor]:
@@ -96,5 +100,8 @@ def _maps_of(view: View, maps: list[list[Tensor]]) -> list[Tensor]:
     return [] if view.backbone is None else maps[view.backbone]
 
 
-def _power(errors: Tensor, power: float) -> Tensor:
-    return errors if power == 1 else errors**power
+def _product(terms: list[tuple[float, Tensor]], like: Tensor) -> Tensor:
+    """Of error maps, each to its power, on the grid of `like`."""
+    if len(terms) == 1 and terms[0][0] == 1:
+        return terms[0][1]
+    return math.prod(rescale(errors**power, like.shape[1:]) for power, errors in terms)  # type: ignore[return-value]

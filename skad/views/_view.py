@@ -26,7 +26,7 @@ from skad.nn import (
 )
 from skad.synthetic import image_anomalies
 
-_USUAL_SAMPLES = 24
+_USUAL_SAMPLES = 16
 
 VIEWS: dict[str, type["View"]] = {}  # by the name that a saved file gives them
 
@@ -51,6 +51,10 @@ class Plan:
 
     def with_loss(self, **changes: Any) -> "Plan":
         return replace(self, objective=replace(self.objective, **changes))
+
+    def with_sparsity(self, sparsity: float) -> "Plan":
+        """An L1 penalty on the code, unless a dictionary has taken λ for its own."""
+        return self if self.architecture.locality else self.with_loss(sparsity=sparsity)
 
     def with_bounds(self) -> "Plan":
         """Inputs on [-1, 1], and a tanh to match."""
@@ -97,7 +101,7 @@ class View(nn.Module):
     varied_at: tuple[float, float] | None = (
         None  # the `variety` over which all powers move to those
     )
-    in_map: bool = True  # its errors are multiplied position by position, not as a score
+    in_map: bool = True  # its errors enter the score position by position, not after pooling
     floor: float = 0.0  # the share of its usual error that is added to every error
     evening: float = 0.0  # errors are divided by their position's usual error to this power
     sigma: float | None = None  # of the blur of its map, in positions; None grows with the map
@@ -188,6 +192,9 @@ class View(nn.Module):
 
     def resume(self, network: Autoencoder, plan: Plan, new: TrainingSet) -> None:
         """The same for a warm start, from the samples that `network` has not trained on."""
+
+    def conclude(self, network: Autoencoder, data: TrainingSet) -> None:
+        """A chance to complete a trained network."""
 
     def adopt(self, network: Autoencoder) -> Self:
         """Score with a frozen copy of `network`."""
