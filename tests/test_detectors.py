@@ -40,13 +40,15 @@ def test_training_is_what_finds_the_anomalies(detector, params, kind):
     assert roc_auc_score(y, untrained.score_samples(X)) < 0.8
 
 
-def test_the_code_gets_sparser_as_sparsity_grows(digits):
+@pytest.mark.parametrize(("latent_dim", "strong"), [("auto", 0.1), (24, 0.6)])
+def test_the_code_gets_sparser_as_sparsity_grows(digits, latent_dim, strong):
     def active(**params):
-        detector = SparseCAEDetector(max_epochs=100, random_state=0, **params).fit(digits[0])
+        detector = SparseCAEDetector(max_epochs=100, latent_dim=latent_dim, random_state=0)
+        detector.set_params(**params).fit(digits[0])
         return (detector.encode(digits[0]) > 0).mean()
 
-    assert active(sparsity=0) > active(sparsity=0.1) > active() > active(sparsity=3)
-    assert 0 < active() < 0.25
+    assert active(sparsity=0) > active(sparsity=0.1) > active(sparsity=0.6) > active(sparsity=3)
+    assert 0 < active(sparsity=strong) < 0.25
 
 
 def test_blocks_train_in_encoder_and_decoder_and_cost_nothing_to_score(images):

@@ -63,7 +63,7 @@ def test_only_verbose_shows_progress(table, capsys):
 
 def test_a_warm_start_goes_on_and_keeps_its_held_out_rows(table):
     spy = TrainingRows()
-    detector = CAEDetector(warm_start=True, max_epochs=5, callbacks=[spy])
+    detector = CAEDetector(warm_start=True, max_epochs=5, callbacks=[spy], random_state=0)
     detector.fit(table, np.zeros(len(table), int))
     first = detector.threshold_, detector.anomaly_score(table).mean()
     more = np.concatenate([table, rows(60, seed=1)])[::-1].copy()

@@ -82,7 +82,7 @@ def explain(model: Model, samples: Any, size: MapSize, verbose: int) -> tuple[An
         return scores.double().numpy(), heat.numpy(), []
     n, roi, usual = len(samples), model.scorer.extractor.roi, _usual_size(samples)
     own = [getattr(samples, "sizes", {}).get(row, usual) for row in range(n)]
-    sizes = own if is_own else [usual if size is None else tuple(size)] * n
+    sizes: Any = own if is_own else [usual if size is None else tuple(size)] * n
     is_even = len(set(sizes)) == 1
     maps: Any = np.empty((n, *sizes[0]), np.float32) if is_even else [None] * n
     step = chunk_length(sizes[0]) if is_even else 1

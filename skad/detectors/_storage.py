@@ -96,7 +96,8 @@ def _load_callbacks(saved: list[dict[str, Any]] | None) -> list[Any] | None:
         if not (isinstance(kind, type) and issubclass(kind, Callback)):
             warn(f"The detector goes without its callbacks, since {module}.{name} is not imported.")
             return None
-        vars(callback := object.__new__(kind)).update(entry["state"] or {})
+        callback: Any = object.__new__(kind)
+        callback.__dict__.update(entry["state"] or {})
         callbacks.append((entry["name"], callback) if entry["name"] else callback)
     return None if saved is None else callbacks
 

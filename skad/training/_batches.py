@@ -124,7 +124,7 @@ class Batch(tuple):
 class Batches(IterableDataset):
     """An epoch of `count` batches. It passes over the first view's rows, and samples the others'.
 
-    With `plans`, it is for training: noisy, and shuffled anew in each `epoch`. `valid` goes with it.
+    With `plans`, it is for training: noisy, and shuffled anew in each `epoch`.
     """
 
     def __init__(

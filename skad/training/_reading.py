@@ -103,7 +103,7 @@ class TrainingData(ExitStack):
         made: Iterable[tuple[Tensor, list[Tensor]]],
         lazy: Container[int] = (),
     ) -> list[Samples]:
-        """Spool each part that is `made` of the batches of `samples`, unless it is `lazy` or cheap."""
+        """Spool each part that is `made` of the batches, unless it is `lazy` or cheap."""
         kept: dict[int, Any] = {}
         with self.processes.failing_together():
             for batch, parts in made:

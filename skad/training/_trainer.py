@@ -78,8 +78,8 @@ class Trainer:
                 view.scaler = copy.deepcopy(earlier.scaler).to(self.device)
             network = copy.deepcopy(self.previous.network).to(self.device)
             new = self._sets(used & ~among(self.data.prints, self.previous.trained), True)
-            for view, *own in zip(scorer.views, network.members, self.plans, new, strict=False):
-                view.resume(*own)
+            for view, *parts in zip(scorer.views, network.members, self.plans, new, strict=False):
+                view.resume(*parts)
             return scorer, network
         generator, networks = torch.Generator().manual_seed(self.seed), []
         for at, (view, own) in enumerate(zip(scorer.views, self._sets(used), strict=True)):

@@ -30,7 +30,7 @@ class ContrastView(View):
     unused = ("memory", "error", "asymmetric")
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        grey, energies = x.float().mean(1), []
+        grey, energies = x.float().mean(1), list[Tensor]()
         for _ in range(_SCALES):
             if max(grey.shape[1:]) >= 4 or not energies:
                 across, down = grey[..., 1:] - grey[..., :-1], grey[:, 1:] - grey[:, :-1]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ class PositionView(View):
     relative: float = 0.4  # errors are divided by their position's energy to this power
 
     name = "features by position"
-    unused = ("asymmetric",)
+    unused: ClassVar[tuple[str, ...]] = ("asymmetric",)
     reads_few = True
     faintest: ClassVar[float] = 0.05  # the share of the mean variance at which whitening levels off
 
@@ -96,7 +96,7 @@ class PositionView(View):
 
     def initialise(self, network: Autoencoder, data: TrainingSet) -> None:
         """A dictionary starts from training rows, which saves most of its steps."""
-        layers = [chain[0] for chain in (network.encoder, *network.decoders)]  # type: ignore[index]
+        layers: Any = [chain[0] for chain in (network.encoder, *network.decoders)]  # type: ignore[index]
         if network.architecture.n_active and not network.architecture.channels:
             atoms = F.normalize(self._unusual(data, len(layers[0].weight), _FEW_IMAGES))
             atoms = atoms.to(layers[0].weight)
