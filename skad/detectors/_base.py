@@ -176,6 +176,8 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
 
     def _errors(self, source: Any, verbose: int, on_unreadable: OnUnreadable = None) -> np.ndarray:
         model, unreadable = self._fitted(), list[int]()
+        if len(source) == 1 and (score := model.first_view.score_one(source)) is not None:
+            return np.array([score])
         samples = self._samples(source, on_unreadable, unreadable)
         errors = model.apply(model.scorer, samples, verbose).astype(float, copy=False)
         errors[unreadable] = np.nan

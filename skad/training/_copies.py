@@ -54,14 +54,17 @@ def recur_by_chance(sketches: np.ndarray) -> bool:
     return math.log(len(sketches)) + log_chance > math.log(1e-3)
 
 
-def find_originals(prints: np.ndarray, sketches: np.ndarray, near: bool) -> np.ndarray:
-    """A number for each sample, which it shares with its copies; with `near`, noisy ones too."""
+def find_originals(prints: np.ndarray, sketches: np.ndarray, reach: float) -> np.ndarray:
+    """A number for each sample, which it shares with its copies.
+
+    Noisy ones count too, if they differ by less than `reach` standard deviations in every value.
+    """
     _, first, original = np.unique(prints, return_index=True, return_inverse=True)
     # Numbered in the rows' order, so that a seed gives the same split whatever their values.
     first, original = np.unique(first[original], return_inverse=True)
     alone = len(first) + np.arange(len(prints))
-    if near and len(first) <= _MOST_COMPARED:
-        original = _near_copies(sketches[first])[original]
+    if reach and len(first) <= _MOST_COMPARED:
+        original = _near_copies(sketches[first], reach)[original]
     # What makes up much of the data is the normal state itself.
     return np.where(np.bincount(original)[original] > max(len(prints) / 4, 2), alone, original)
 
@@ -72,7 +75,7 @@ def linked(rows: np.ndarray, others: np.ndarray, n: int) -> np.ndarray:
     return connected_components(ties, directed=False)[1]
 
 
-def _near_copies(sketches: np.ndarray) -> np.ndarray:
+def _near_copies(sketches: np.ndarray, reach: float) -> np.ndarray:
     """Copies lie within a gap: a sample's next neighbour is much further than its last copy."""
     n, alone = len(sketches), np.arange(len(sketches))
     if (most := min(_MOST_NEAR_COPIES, n // _FEWEST_ORIGINALS)) < 2:
@@ -92,6 +95,8 @@ def _near_copies(sketches: np.ndarray) -> np.ndarray:
         chance = 7 * np.median(ranks * jumps) / ranks
         jumps = jumps * (jumps > np.maximum(chance, math.log(1.6)))
         n_copies = (jumps.argmax(1) + 1) * jumps.any(1)
+        last = points[neighbours[np.arange(len(rows)), n_copies]]
+        n_copies *= (points[rows] - last).abs().amax(1).numpy() < reach
         return np.repeat(rows, n_copies + 1), neighbours[np.arange(most + 1) <= n_copies[:, None]]
 
     probes = np.random.default_rng(0).permutation(n)[:_PROBES]

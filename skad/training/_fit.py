@@ -90,7 +90,9 @@ def fit_model(
         trained = among(data.prints, known)
         originals = np.arange(len(rows))
         if not rows_recur:
-            originals = find_originals(data.prints, data.thumbnails, near=groups is None)
+            # In a table, a gap also surrounds the rows that merely share their categories.
+            reach = 0 if groups is not None else np.inf if has_frames else 0.5
+            originals = find_originals(data.prints, data.thumbnails, reach)
         least = min(n_reference, _ENOUGH_TO_GO_ON) if recipe.validation_fraction == "auto" else 0
         # With all the earlier rows at hand, folds can start from scratch and need no new ones.
         starts_over = (~trained).sum() < least and trained.sum() == len(known)

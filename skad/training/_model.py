@@ -24,9 +24,12 @@ class Model:
     rows_recur: bool = False  # as in a table of a few categories: an equal row may still be new
     user_backbone: torch.nn.Module | None = None
 
+    def __post_init__(self) -> None:
+        self.first_view = self.scorer.views[0]  # a module's attributes are slow to look up
+
     @property
     def device(self) -> torch.device:
-        return self.scorer.views[0].scaler.mean.device
+        return self.first_view.scaler.mean.device
 
     def run(
         self, function: Callable[[Tensor], Any], samples: Samples, verbose: int = 0

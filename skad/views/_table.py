@@ -2,13 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from sklearn.impute import KNNImputer
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
 
 from skad._parameters import Parameters
 from skad.inputs import Rows, Samples, Subset
@@ -112,6 +112,33 @@ class TableView(View):
             share, usual = self._known_share(x), 0 if self.usual is None else self.usual
             maps = [torch.where(share > 0, e * share**-self.gap_power, usual) for e in maps]
         return [errors + self._in_valleys(features, x) for errors in maps] if self.valleys else maps
+
+    def score_one(self, source: Any) -> float | None:
+        """In NumPy, since for one row, calling torch takes far longer than the arithmetic."""
+        row, (mean, weight, layers) = source[0], self._in_numpy
+        if not (layers and np.abs(x := row - mean).max() < 1e30):  # which a gap is not
+            return None
+        x *= weight
+        y = x = np.arcsinh(x / linear) * linear if (linear := self.linear_range) else x
+        for layer in layers:
+            y = np.maximum(y, 0) if layer is None else layer[0].dot(y) + layer[1]
+        total = (y := y - x).dot(y)
+        for column, middle, half, unit in self.valleys:
+            total += min(max(half - abs(row.item(column) - middle), 0) / unit, _DEEPEST) ** 2
+        return total / len(x)
+
+    @functools.cached_property
+    def _in_numpy(self) -> tuple[np.ndarray, np.ndarray, list[Any]]:
+        """The scaler, and the layers if the network is a plain one: None stands for a ReLU."""
+        network, layers = self.network, []
+        parts: list[Any] = [*network.encoder.children(), *network.decoders[0].children()]
+        is_plain = replace(network.architecture, asymmetric=False) == Architecture(
+            self.shape, network.architecture.channels, network.architecture.latent_dim
+        )
+        if is_plain and self.pooling == "mean" and {*map(type, parts)} == {nn.Linear, nn.ReLU}:
+            layers = [[p.numpy(force=True) for p in part.parameters()] or None for part in parts]
+        mean, weight = (part.numpy(force=True) for part in (self.scaler.mean, self.scaler.weight))
+        return mean, weight, layers * (1 if self.plain else 2)
 
     def _in_valleys(self, features: Tensor, like: Tensor) -> Tensor:
         """A value midway between two modes is easy to reconstruct from both, yet no less odd."""

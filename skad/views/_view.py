@@ -235,6 +235,10 @@ class View(nn.Module):
         # What is easy to reconstruct, such as a blank image, must not outvote the other views.
         return errors + self.floor * self.usual.mean()
 
+    def score_one(self, source: Any) -> float | None:
+        """A shortcut to the detector's score of an input of one sample, if there is any."""
+        return None
+
     def winner(self, features: Tensor) -> Tensor:
         return self._winner(self.error_maps(features))
 
