@@ -10,6 +10,7 @@ nav:
       - choosing.md
       - station.md
       - inputs.md
+      - tables.md
       - labels.md
       - thresholds.md
       - tuning.md

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
@@ -71,12 +72,28 @@ def table(data: Path, name: str, seed: int) -> Split:
     """Half the normal rows train (5,000 at most); the rest and the anomalies test (20,000)."""
     with np.load(data / "adbench" / f"{name}.npz") as file:
         X, y = file["X"].astype(float), 1 - 2 * file["y"].astype(int)
+    train, test = _halves(y, seed)
+    scaler = StandardScaler().fit(X[train])
+    return Split(scaler.transform(X[train]), scaler.transform(X[test]), y[test])
+
+
+def mixed_names(data: Path) -> list[str]:
+    return sorted(path.stem for path in (data / "mixed").glob("*.csv"))
+
+
+def mixed(data: Path, name: str, seed: int) -> Split:
+    """As `table`, in data frames with categories and gaps."""
+    frame = pd.read_csv(data / "mixed" / f"{name}.csv")
+    y = 1 - 2 * frame.pop("is_anomaly").to_numpy()
+    train, test = _halves(y, seed)
+    return Split(frame.iloc[train], frame.iloc[test], y[test])
+
+
+def _halves(y: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(seed)
     normal = rng.permutation(np.flatnonzero(y == 1))
     train = normal[: min(len(normal) // 2, 5000)]
-    test = rng.permutation(np.setdiff1d(np.arange(len(y)), train))[:20_000]
-    scaler = StandardScaler().fit(X[train])
-    return Split(scaler.transform(X[train]), scaler.transform(X[test]), y[test])
+    return train, rng.permutation(np.setdiff1d(np.arange(len(y)), train))[:20_000]
 
 
 def named(data: Path, name: str, seed: int = 0) -> Split:

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
-from skad.metrics import aupro_score, pixel_auc_score
 from sklearn.metrics import f1_score, roc_auc_score
 
 from benchmarks.common import (
@@ -25,6 +24,7 @@ from benchmarks.data import defect_sets
 from benchmarks.peers import PEERS, run_peer
 from skad import SparseCAEDetector
 from skad.datasets import load_masks, load_mvtec
+from skad.metrics import aupro_score, pixel_auc_score
 from skad.nn import rescale
 
 SIZE = (256, 256)

@@ -201,7 +201,7 @@ _CHECKS: dict[str, list[Check]] = {
         _instance("an integer or a RandomState", Integral, np.random.RandomState),
         _NONE,
     ],
-    "sparsity": [_number(0, zero=True)],
+    "sparsity": [_number(0, zero=True), _AUTO],
     "n_hypotheses": [_COUNT],
     "training": [_choice("independent", "winner_takes_all")],
     "asymmetric": [_FLAG],

@@ -26,8 +26,8 @@ def make_anomalies(
     """Make one anomaly from each sample of `X`.
 
     An image is bent as a whole, or gets a patch of another image, a local warp or a local change
-    of colour. A row is stretched away from the mean or mirrored in it, or some of its columns are
-    shifted or take another row's values.
+    of colour. A row moves away from the mean or from another row, or some of its columns take
+    other rows' values.
 
     Parameters
     ----------
@@ -95,22 +95,23 @@ def _some_rows(n: int, most: int | None, rng: np.random.Generator) -> np.ndarray
 
 
 def _corrupt_rows(table: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    n, width = table.shape
-    # Each row changes a share of its columns, and at least one.
+    """They are mild, since every detector finds gross ones. Gaps stay where they are."""
+    (n, width), known = table.shape, np.ma.masked_invalid(table)
+    mean, low, high = (part.filled(0) for part in (known.mean(0), known.min(0), known.max(0)))
+    centred, donors = table - mean, known.filled(mean)
+    # A swap changes a share of the columns, and at least one.
     draws = rng.random((n, width))
     changed = draws <= np.maximum(rng.uniform(0.1, 0.5, (n, 1)), draws.min(1, keepdims=True))
-    swapped = np.take_along_axis(table, rng.integers(n, size=(n, width)), axis=0)
-    shifted = table + 2 * rng.normal(size=(n, width)) * np.ma.masked_invalid(table).std(0).filled(0)
-    # These two keep the columns' relations, so a network that only copies misses them.
-    centred = table - np.ma.masked_invalid(table).mean(0).filled(0)
-    stretched, mirrored = table + centred * rng.uniform(0.5, 2, (n, 1)), table - 2 * centred
+    swapped = np.take_along_axis(donors, rng.integers(n, size=(n, width)), axis=0)
+    # These three mostly keep the columns' relations, so a network that only copies misses them.
     kinds = [
-        stretched,
-        mirrored,
-        np.where(changed, shifted, table),
-        np.where(changed, swapped, table),
+        stretched := table + 0.4 * centred,
+        np.clip(table + centred * rng.uniform(0.5, 2, (n, 1)), low, high),
+        table + (table - donors[rng.integers(n, size=n)]) * rng.uniform(0.3, 1, (n, 1)),
+        np.where(changed & ~np.isnan(table), swapped, table),
     ]
-    return np.choose(rng.choice(4, (n, 1), p=[3 / 8, 3 / 8, 1 / 8, 1 / 8]), kinds)
+    anomalies = np.choose(rng.integers(4, size=(n, 1)), kinds)
+    return np.where((np.abs(anomalies - table) > 0).any(1, keepdims=True), anomalies, stretched)
 
 
 def _corrupt_images(images: Tensor, rng: np.random.Generator) -> Tensor:

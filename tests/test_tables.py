@@ -139,6 +139,26 @@ def test_a_search_without_labels_keeps_the_dictionary():
     assert search.fit(X).best_params_ == {"sparsity": 0.1}
 
 
+@both
+@pytest.mark.parametrize("error", ["auto", "plain"])
+def test_one_row_scores_as_in_a_batch(detector, error):
+    X = np.column_stack([rows(300), noise(300, 1)[:, 0] + np.tile([-20, 20], 150)])
+    fitted = detector(error=error, max_epochs=5, random_state=0).fit(X)
+    new = np.vstack([X[:3], X[:3] / 20, X[:3] * 1e3, X[:3] * 1e200])
+    scores = [fitted.anomaly_score(row[None])[0] for row in new]
+    assert_allclose(scores, fitted.anomaly_score(new), rtol=1e-9)
+
+
+def test_contamination_keeps_a_cluster_of_anomalies_out_of_the_dictionary():
+    odd = rows(125, seed=1) / 10 + [3, -3, 3, 3, 3, -3]
+    X = np.random.default_rng(0).permutation(np.vstack([rows(500), odd[:25]]))
+    found = [
+        auc(SparseCAEDetector(contamination=share, random_state=0).fit(X), rows(100, 2), odd[25:])
+        for share in (None, 0.05)
+    ]
+    assert found[0] < 0.95 < 0.99 < found[1]
+
+
 def test_the_map_sums_to_the_score_and_blames_the_column():
     frame = pd.DataFrame(rows(400), columns=list("abcdef"))
     detector = SparseCAEDetector(random_state=0).fit(frame)
@@ -149,7 +169,9 @@ def test_the_map_sums_to_the_score_and_blames_the_column():
 
 
 @pytest.mark.parametrize(
-    "detector", [SparseCAEDetector(), CAEDetector(), MultiHypothesisAE(sparsity=1)], ids=str
+    "detector",
+    [SparseCAEDetector(), CAEDetector(), MultiHypothesisAE(n_hypotheses=2, sparsity=1)],
+    ids=str,
 )
 def test_gaps_score_alike_in_any_batch_after_saving_and_in_onnx(detector, tmp_path):
     train = rows(300).astype(np.float32)

@@ -20,8 +20,9 @@ class MultiHypothesisAE(AutoencoderDetector):
     training : {"independent", "winner_takes_all"}, default "winner_takes_all"
         "independent" trains each decoder on every sample, as the paper does. "winner_takes_all"
         gives most of a sample's gradient to its best decoder, so that they specialise.
-    sparsity : float, default 0
-        λ, as in `SparseCAEDetector`.
+    sparsity : float or "auto"
+        λ, as in `SparseCAEDetector`. "auto" is 0 for images, and 0.1 for a table, where each
+        decoder is then a dictionary.
     asymmetric : bool, default False
         Use asymmetric convolution blocks, as in `ACBAutoencoder`.
 
@@ -38,7 +39,7 @@ class MultiHypothesisAE(AutoencoderDetector):
 
     n_hypotheses: int = 3
     training: Literal["independent", "winner_takes_all"] = "winner_takes_all"
-    sparsity: float = 0.0
+    sparsity: float | Literal["auto"] = "auto"
     asymmetric: bool = False
 
     def _customise(self, plan: Plan) -> Plan:

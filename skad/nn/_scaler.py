@@ -59,11 +59,11 @@ class Scaler(nn.Module):
     @classmethod
     def standardising(cls, moments: Moments) -> "Scaler":
         std = (moments.scatter / moments.count).sqrt()
-        return cls(moments.mean, 1 / torch.where(_varies(moments), std, _unit(moments.mean)))
+        return cls(moments.mean, 1 / torch.where(_varies(moments), std, 1))
 
     @classmethod
     def bounding(cls, low: Tensor, high: Tensor) -> "Scaler":
-        return cls((low + high) / 2, 2 / torch.where(high > low, high - low, 2 * _unit(low)))
+        return cls((low + high) / 2, 2 / torch.where(high > low, high - low, 2))
 
     @classmethod
     def whitening(cls, moments: Moments, floor: float) -> "Scaler":
@@ -96,15 +96,6 @@ class Scaler(nn.Module):
         x = x.movedim(1, -1).to(self.mean.dtype)
         unscaled = x @ self.weight.inverse() if self.weight.ndim == 2 else x / self.weight
         return (unscaled + self.mean).movedim(-1, 1)
-
-
-def _unit(constant: Tensor) -> Tensor:
-    """What stands for the spread of a constant, so that a change shows however small the units.
-
-    Zero says nothing of the units. Nor does a negative value: it is mostly a rare category that an
-    earlier scaler has centred.
-    """
-    return torch.where(constant > 1e-6, (constant / 10).clamp(max=1), 1.0)
 
 
 def _varies(moments: Moments) -> Tensor:

@@ -17,7 +17,7 @@ from skad.views._pixels import PixelView, SparsePixelView
 from skad.views._pooled import PooledView
 from skad.views._positions import EdgeView, PositionView, TokenView
 from skad.views._scorer import Scorer
-from skad.views._table import DictionaryView, TableView
+from skad.views._table import DictionaryView, TableView, locality
 from skad.views._view import Plan, View
 
 RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_reg4_dinov2.lvd142m"
@@ -79,7 +79,7 @@ def pick_views(params: Parameters, form: InputFormat) -> Scorer:
     pooling: Any = "peak" if params.pooling == "peak" else "mean"
     plain = params.error == "plain" or params.preset is not None
     if form.size is None:
-        table = DictionaryView if getattr(params, "sparsity", 0) and not plain else TableView
+        table = DictionaryView if locality(params) and not plain else TableView
         return Scorer(Extractor(form, []), [table(shape=form.shape, pooling=pooling, plain=plain)])
     # The papers' score, or a size for the code, asks for the papers' L1 penalty.
     is_coded = getattr(params, "sparsity", 0) and not plain and params.latent_dim == "auto"

@@ -10,7 +10,7 @@ import torch
 from sklearn.impute import KNNImputer
 from torch import Generator, Tensor, nn
 
-from skad._parameters import Parameters
+from skad._parameters import Parameters, chosen
 from skad.inputs import Rows, Samples, Subset
 from skad.nn import Architecture, Dictionary, Objective, Scaler, has_gaps, pick
 from skad.synthetic import row_anomalies
@@ -192,7 +192,7 @@ class DictionaryView(TableView):
 
     def plan(self, params: Parameters) -> Plan | None:
         """A greater `sparsity` favours near atoms more, and takes fewer: 20 at 0.1, 10 at 1."""
-        plan, sparsity = super().plan(params), float(getattr(params, "sparsity", 0))
+        plan, sparsity = super().plan(params), locality(params)
         assert plan is not None
         n_active = min(math.ceil(10 * max(sparsity, 0.01) ** -0.3), plan.architecture.latent_dim)
         return plan.with_network(locality=sparsity, n_active=n_active)
@@ -232,6 +232,11 @@ class DictionaryView(TableView):
 
     def reconstructions(self, x: Tensor) -> list[Tensor]:
         return self.network(x).reconstructions
+
+
+def locality(params: Parameters) -> float:
+    """The λ of a table's dictionary, or 0 for none."""
+    return float(chosen(getattr(params, "sparsity", 0), 0.1))
 
 
 class _Filled:

@@ -138,7 +138,7 @@ class View(nn.Module):
 
     def plan(self, params: Parameters) -> Plan | None:
         """The defaults, with the parameters that were given. None if it needs no network."""
-        sparse = getattr(params, "sparsity", 0) > 0
+        sparse = chosen(getattr(params, "sparsity", 0), 0) > 0
         plan = self.default_plan(sparse)
         if params.preset:
             plan = _thesis_plan(plan.architecture.shape)
