@@ -15,7 +15,7 @@ _FEWEST_TAME = 8
 _NAMED = 10
 
 
-def column_scaler(rows: np.ndarray, bounded: bool, category_weight: float) -> Scaler:
+def column_scaler(rows: np.ndarray, bounded: bool) -> Scaler:
     """Centres each column, and divides it by its spread; if `bounded`, by half its range.
 
     A column without any value gets the mean NaN, which makes all its later cells gaps too.
@@ -31,7 +31,7 @@ def column_scaler(rows: np.ndarray, bounded: bool, category_weight: float) -> Sc
     spread = 1.25 * (np.abs(columns - mean) * is_tame).sum(1, keepdims=True) / count.clip(min=1)
     # By its spread alone, a category of one row in a thousand would lie 400 units out.
     has_two_values = (np.minimum(columns - low, high - columns) <= 1e-4 * span).all(1)[:, None]
-    spread = np.where(has_two_values, span**0.75 * spread**0.25 / category_weight, spread)
+    spread = np.where(has_two_values, span**0.75 * spread**0.25 / 0.6, spread)
     if bounded:
         mean, spread = (low + high) / 2, span / 2
     spread = np.where(_is_constant(columns, span, median), _unit(median), spread)

@@ -40,7 +40,6 @@ class TableView(View):
     # Anomalous rows often form a tight cluster, which a network learns from a few members.
     suspects = (6, 3, 3, 3)
     has_frames = False
-    category_weight: ClassVar[float] = 1.5  # a two-valued column has to stand out from the noise
     anomalies: ClassVar = staticmethod(row_anomalies)
 
     def default_plan(self, sparse: bool) -> Plan:
@@ -57,7 +56,7 @@ class TableView(View):
         sample = _sample(data.samples, data, self._sample_size).double()
         bounded = bool(plan and plan.architecture.bounded)
         self.linear_range = None if bounded or self.plain else _LINEAR_RANGE
-        return column_scaler(sample.numpy(), bounded, self.category_weight)
+        return column_scaler(sample.numpy(), bounded)
 
     def rows(self, data: TrainingSet) -> Samples:
         return _Filled(data.samples, self)
@@ -184,7 +183,6 @@ class DictionaryView(TableView):
     """Scaled columns over a `Dictionary`, whose penalty on far atoms is part of the error."""
 
     unused = (*TableView.unused, "channels")
-    category_weight = 0.6
 
     def default_plan(self, sparse: bool) -> Plan:
         network = Architecture(self.shape, (), 1024)
