@@ -124,6 +124,11 @@ def chosen(value: Any, default: Any) -> Any:
     return default if isinstance(value, str) else value
 
 
+def sparsity_of(params: Parameters, auto: float = 0.0) -> float:
+    """λ, or 0 for a detector that has none."""
+    return float(chosen(getattr(params, "sparsity", 0), auto))
+
+
 Check = tuple[str, Callable[[Any], bool]]
 
 

@@ -10,7 +10,7 @@ from skad.views import Plan
 class SparseCAEDetector(AutoencoderDetector):
     """An autoencoder whose code uses only a few of many units.
 
-    On a table, the code is over a dictionary of averaged rows, and the penalty is on far atoms.
+    On a table, the code is over a dictionary of averaged rows.
 
     Parameters
     ----------

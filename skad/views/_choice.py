@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from skad._parameters import Parameters
+from skad._parameters import Parameters, sparsity_of
 from skad._warn import warn
 from skad.inputs import InputFormat
 from skad.nn import Backbone
@@ -82,7 +82,7 @@ def pick_views(params: Parameters, form: InputFormat) -> Scorer:
         table = DictionaryView if locality(params) and not plain else TableView
         return Scorer(Extractor(form, []), [table(shape=form.shape, pooling=pooling, plain=plain)])
     # The papers' score, or a size for the code, asks for the papers' L1 penalty.
-    is_coded = getattr(params, "sparsity", 0) and not plain and params.latent_dim == "auto"
+    is_coded = sparsity_of(params) and not plain and params.latent_dim == "auto"
     pixels = SparsePixelView if is_coded else PixelView
     if params.backbone is not None:
         backbones, views = _on_features(params, form, form.size)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from skad._parameters import Parameters
+from skad._parameters import Parameters, sparsity_of
 from skad.nn import Architecture, Autoencoder, Dictionary, Objective, Scaler, fold, halve, rescale
 from skad.views._view import Plan, TrainingSet, View, channel_moments
 
@@ -95,7 +95,7 @@ class SparsePixelView(PixelView):
     """
 
     def plan(self, params: Parameters) -> Plan | None:
-        plan, sparsity = super().plan(params), float(getattr(params, "sparsity", 0))
+        plan, sparsity = super().plan(params), sparsity_of(params)
         assert plan is not None
         # At the default, just enough atoms to span the code.
         count = math.ceil(plan.architecture.latent_dim * (10 * max(sparsity, 0.01)) ** -0.3)

@@ -10,7 +10,7 @@ import torch
 from sklearn.impute import KNNImputer
 from torch import Generator, Tensor, nn
 
-from skad._parameters import Parameters, chosen
+from skad._parameters import Parameters, sparsity_of
 from skad.inputs import Rows, Samples, Subset
 from skad.nn import Architecture, Dictionary, Objective, Scaler, has_gaps, pick
 from skad.synthetic import row_anomalies
@@ -234,7 +234,7 @@ class DictionaryView(TableView):
 
 def locality(params: Parameters) -> float:
     """The λ of a table's dictionary, or 0 for none."""
-    return float(chosen(getattr(params, "sparsity", 0), 0.1))
+    return sparsity_of(params, auto=0.1)
 
 
 class _Filled:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 
-from skad._parameters import Parameters, chosen
+from skad._parameters import Parameters, chosen, sparsity_of
 from skad.inputs import InputFormat, Rows, Samples, read_chunks
 from skad.nn import (
     Architecture,
@@ -52,9 +52,9 @@ class Plan:
     def with_loss(self, **changes: Any) -> "Plan":
         return replace(self, objective=replace(self.objective, **changes))
 
-    def with_sparsity(self, sparsity: float) -> "Plan":
+    def with_sparsity(self, sparsity: float | str) -> "Plan":
         """An L1 penalty on the code, unless a dictionary has taken λ for its own."""
-        return self if self.architecture.locality else self.with_loss(sparsity=sparsity)
+        return self if self.architecture.locality else self.with_loss(sparsity=chosen(sparsity, 0))
 
     def with_bounds(self) -> "Plan":
         """Inputs on [-1, 1], and a tanh to match."""
@@ -138,7 +138,7 @@ class View(nn.Module):
 
     def plan(self, params: Parameters) -> Plan | None:
         """The defaults, with the parameters that were given. None if it needs no network."""
-        sparse = chosen(getattr(params, "sparsity", 0), 0) > 0
+        sparse = sparsity_of(params) > 0
         plan = self.default_plan(sparse)
         if params.preset:
             plan = _thesis_plan(plan.architecture.shape)
