@@ -110,7 +110,7 @@ def test_a_finished_fit_gives_its_result_again_and_a_diverged_one_its_error(tabl
     assert detector.fit(table).threshold_ == detector.fit(table).threshold_
     for _ in range(2):
         with pytest.raises(ValueError, match="diverged"):
-            SparseCAEDetector(max_epochs=4, lr=100, checkpoint_dir=tmp_path).fit(table)
+            SparseCAEDetector(sparsity=0, max_epochs=4, lr=100, checkpoint_dir=tmp_path).fit(table)
 
 
 def test_schedules_that_differ_only_in_a_function_share_no_checkpoint(table, tmp_path):

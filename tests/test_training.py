@@ -107,7 +107,7 @@ def test_a_warm_start_refuses_what_it_cannot_do(table):
 )
 def test_a_failed_fit_changes_nothing(params, X, error, message, warm_start):
     table = rows(60, seed=5)
-    detector = SparseCAEDetector(max_epochs=4, random_state=0).fit(table)
+    detector = SparseCAEDetector(sparsity=0, max_epochs=4, random_state=0).fit(table)
     before = detector.decision_function(table)
     with pytest.raises(error, match=message):
         detector.set_params(warm_start=warm_start, **params).fit(X)

@@ -57,7 +57,8 @@ def recur_by_chance(sketches: np.ndarray) -> bool:
 def find_originals(prints: np.ndarray, sketches: np.ndarray, reach: float) -> np.ndarray:
     """A number for each sample, which it shares with its copies.
 
-    Noisy ones count too, if they differ by less than `reach` standard deviations in every value.
+    With a `reach`, noisy ones count too. They differ by less than that many standard deviations
+    in every value, or else about evenly in all.
     """
     _, first, original = np.unique(prints, return_index=True, return_inverse=True)
     # Numbered in the rows' order, so that a seed gives the same split whatever their values.
@@ -96,7 +97,8 @@ def _near_copies(sketches: np.ndarray, reach: float) -> np.ndarray:
         jumps = jumps * (jumps > np.maximum(chance, math.log(1.6)))
         n_copies = (jumps.argmax(1) + 1) * jumps.any(1)
         last = points[neighbours[np.arange(len(rows)), n_copies]]
-        n_copies *= (points[rows] - last).abs().amax(1).numpy() < reach
+        changes = (points[rows] - last).abs().numpy()
+        n_copies *= changes.max(1) < np.maximum(reach, 5 * changes.mean(1))
         return np.repeat(rows, n_copies + 1), neighbours[np.arange(most + 1) <= n_copies[:, None]]
 
     probes = np.random.default_rng(0).permutation(n)[:_PROBES]

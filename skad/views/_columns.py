@@ -65,6 +65,8 @@ def screen(samples: Samples, sample: np.ndarray, rows: Rows, names: Any) -> Samp
 
     `sample` holds some of them in their order, and `rows` are the numbers that the user knows.
     """
+    if np.isnan(sample).all():
+        raise ValueError("X holds nothing but NaN.")
     names = range(sample.shape[1]) if names is None else names
     columns = np.ascontiguousarray(sample.T)
     steps = np.diff(columns)

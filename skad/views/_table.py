@@ -31,7 +31,6 @@ class TableView(View):
     """
 
     sigma: float | None = 0
-    linear_range: float | None = None  # in units of a column's spread
     valleys: tuple[tuple[int, float, float, float], ...] = ()
     gap_power: float = 1.0  # a row's error grows as its share of known cells to this power
 
@@ -54,9 +53,7 @@ class TableView(View):
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         sample = _sample(data.samples, data, self._sample_size).double()
-        bounded = bool(plan and plan.architecture.bounded)
-        self.linear_range = None if bounded or self.plain else _LINEAR_RANGE
-        return column_scaler(sample.numpy(), bounded)
+        return column_scaler(sample.numpy(), bounded=bool(plan and plan.architecture.bounded))
 
     def rows(self, data: TrainingSet) -> Samples:
         return _Filled(data.samples, self)
@@ -86,19 +83,14 @@ class TableView(View):
     # Scoring
 
     def scaled(self, features: Tensor) -> Tensor:
-        """Far out it grows like a logarithm, so that one heavy tail does not drown the rest."""
-        x = (features - self.scaler.mean).mul_(self.scaler.weight)
-        if not (linear := self.linear_range):
-            return x
-        if torch.compiler.is_exporting():  # ONNX Runtime has no asinh in float64
-            size = ((x.abs() + (x.square() + linear**2).sqrt()) / linear).log()
-            return torch.where(x < 0, -size, size) * linear
-        return x.div_(linear).asinh_().mul_(linear)
+        return (features - self.scaler.mean).mul_(self.scaler.weight)
+
+    def unscaled(self, x: Tensor) -> Tensor:
+        return self.scaler.inverse(x)
 
     def reconstruct(self, features: Tensor) -> Tensor:
-        candidates, linear = self.reconstructions(self.scaled(features)), self.linear_range
-        best = pick(candidates, self.winner(features)) if candidates[1:] else candidates[0]
-        return self.scaler.inverse((best / linear).sinh() * linear if linear else best)
+        candidates = self.reconstructions(self.scaled(features))
+        return self.unscaled(pick(candidates, self.winner(features)))
 
     def forward(self, features: Tensor) -> Tensor:
         maps = self.error_maps(features)
@@ -117,8 +109,7 @@ class TableView(View):
         row, (mean, weight, layers) = source[0], self._in_numpy
         if not (layers and np.abs(x := row - mean).max() < 1e30):  # which a gap is not
             return None
-        x *= weight
-        y = x = np.arcsinh(x / linear) * linear if (linear := self.linear_range) else x
+        y = x = x * weight
         for layer in layers:
             y = np.maximum(y, 0) if layer is None else layer[0].dot(y) + layer[1]
         total = (y := y - x).dot(y)
@@ -221,6 +212,17 @@ class DictionaryView(TableView):
     def adopt(self, network: Any) -> Self:
         self.network = network.folded(self.scaler.mean)
         return self
+
+    def scaled(self, features: Tensor) -> Tensor:
+        """Far out it grows like a logarithm, so that one heavy tail does not drown the rest."""
+        x = super().scaled(features).div_(_LINEAR_RANGE)
+        if torch.compiler.is_exporting():  # ONNX Runtime has no asinh in float64
+            size = (x.abs() + (x.square() + 1).sqrt()).log()
+            return torch.where(x < 0, -size, size) * _LINEAR_RANGE
+        return x.asinh_().mul_(_LINEAR_RANGE)
+
+    def unscaled(self, x: Tensor) -> Tensor:
+        return super().unscaled((x / _LINEAR_RANGE).sinh() * _LINEAR_RANGE)
 
     def _errors(self, x: Tensor) -> list[Tensor]:
         return self.network.errors(x)  # type: ignore[operator]
