@@ -20,6 +20,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from skad import CAEDetector, MultiHypothesisAE, SparseCAEDetector, to_onnx
 from skad.cli import main
+from skad.model_selection import NoveltySplit
 from skad.nn import Architecture, Dictionary
 from tests.data import rows
 
@@ -302,6 +303,12 @@ def test_a_sparse_matrix_scores_as_its_array(detector):
         assert_allclose(
             getattr(fitted[1], method)(sparse.csc_matrix(X)), getattr(fitted[0], method)(X)
         )
+
+
+def test_a_sparse_matrix_can_be_searched():
+    X, y = np.vstack([rows(200), rows(20, broken=True)]), np.repeat([1, -1], [200, 20])
+    search = GridSearchCV(SparseCAEDetector(random_state=0), {"sparsity": [1]}, cv=NoveltySplit(2))
+    assert search.fit(sparse.csr_array(X), y).best_score_ > 0.95
 
 
 def test_a_default_one_hot_encoder_works():

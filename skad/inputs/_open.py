@@ -47,7 +47,7 @@ def open_input(X: Any, *, all_normal: bool = False) -> Any:
             "such as sorted(X)."
         )
     if isinstance(X, np.ma.MaskedArray):
-        X = X.astype(float).filled(np.nan) if np.ma.is_masked(X) else X.data
+        X = np.ma.filled(X.astype(float), np.nan) if np.ma.is_masked(X) else X.data
     if isinstance(X, torch.Tensor):
         X = unwrap(X)
     if getattr(X, "shape", None) == (0,) or (isinstance(X, list | tuple) and not X):

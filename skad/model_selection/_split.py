@@ -50,10 +50,9 @@ class NoveltySplit(BaseCrossValidator):
         if not isinstance(self.n_splits, Integral) or self.n_splits < 2:
             raise ValueError(f"n_splits must be an integer of at least 2, not {self.n_splits!r}.")
         check_consistent_length(X, y, groups)
-        is_normal = self._normal_rows(y, len(X))
-        group_of = (
-            np.arange(len(X)) if groups is None else np.unique(groups, return_inverse=True)[1]
-        )
+        n = X.shape[0] if hasattr(X, "shape") else len(X)  # a sparse matrix has no length
+        is_normal = self._normal_rows(y, n)
+        group_of = np.arange(n) if groups is None else np.unique(groups, return_inverse=True)[1]
         n_normal = np.bincount(group_of, is_normal)
         clean = n_normal * (np.bincount(group_of, ~is_normal) == 0)
         if np.count_nonzero(clean) >= self.n_splits and 2 * clean.sum() >= n_normal.sum():

@@ -19,7 +19,7 @@ from skad.views._view import Plan, TrainingSet, View
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 2**23
 _FILLING_PASSES = 6
-_EPOCH_ROWS = 1024
+_ATOMS, _EPOCH_ROWS = 1024, 1024
 _LINEAR_RANGE, _DEEPEST = 6.0, 5.0
 
 
@@ -176,7 +176,7 @@ class DictionaryView(TableView):
     unused = (*TableView.unused, "channels")
 
     def default_plan(self, sparse: bool) -> Plan:
-        network = Architecture(self.shape, (), 1024)
+        network = Architecture(self.shape, (), _ATOMS)
         return Plan(network, Objective(), 0.0, 256, lr=0.6, steps=8, most_epochs=4)
 
     def plan(self, params: Parameters) -> Plan | None:
@@ -190,7 +190,7 @@ class DictionaryView(TableView):
         return Dictionary(architecture, generator)
 
     def initialise(self, network: Any, data: TrainingSet) -> None:
-        most = max(_SAMPLE_ROWS, 3 * network.architecture.latent_dim)
+        most = self._sample_size * max(network.architecture.latent_dim, _ATOMS) // _ATOMS
         rows = _sample(_Filled(data.samples, self), data, most)
         if len(rows):
             network.add(rows, Generator().manual_seed(data.seed))
