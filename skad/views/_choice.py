@@ -114,7 +114,7 @@ def _on_pixels_and_edges(pixels: type[View], form: InputFormat, size: tuple[int,
     return [edges], [
         pixels(shape=whole, in_map=False, floor=_FLOOR, weight=0.02, weight_if_varied=0.85),
         EdgeView(backbone=0, weight=1.0, weight_if_varied=0.15, **detail),
-        LayoutView(backbone=0, floor=_FLOOR, weight=0.15, weight_if_varied=0.0),
+        LayoutView(backbone=0, floor=_FLOOR, weight=0.2, weight_if_varied=0.0),
     ]
 
 
@@ -139,16 +139,17 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
         views.append(
             TokenView(**common)
             if is_tokens
-            else PositionView(relative=0.7, largest_grid=grid, **common)
+            else PositionView(relative=0.8, largest_grid=grid, **common)
         )
     if params.pooling == "peak":
         return backbones, views
     for view in views:
         view.weight, view.weight_if_varied = 1 / len(views), 0.25 / len(views)
+    views[0].halved_at = 10 * (len(views) - 1)  # of few images, the transformer learns more
     views[-1].varied_at = (0.022, 0.036)
     return backbones, [
         *views,
-        LayoutView(backbone=0, floor=_FLOOR, weight=0.2, weight_if_varied=0.0),
+        LayoutView(backbone=0, floor=_FLOOR, weight=0.18, weight_if_varied=0.0),
         PooledView(backbone=at, in_map=False, floor=_FLOOR, weight=0.05, weight_if_varied=0.75),
     ]
 

@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 
 from skad._parameters import Parameters
 from skad.nn import Architecture, Autoencoder, Dictionary, Objective, Scaler, fold, halve, rescale
-from skad.views._view import Plan, TrainingSet, View, channel_moments
+from skad.views._view import Plan, TrainingSet, View, active_units, channel_moments
 
 _WIDTHS = (32, 64, 128)
 _ATOMS, _CODED = 256, 2048
@@ -98,7 +98,7 @@ class SparsePixelView(PixelView):
         plan, sparsity = super().plan(params), float(getattr(params, "sparsity", 0))
         assert plan is not None
         # At the default, just enough atoms to span the code.
-        count = math.ceil(plan.architecture.latent_dim * (10 * max(sparsity, 0.01)) ** -0.3)
+        count = active_units(plan.architecture.latent_dim, sparsity)
         return plan.with_network(locality=max(sparsity, 1e-4) / 10, n_active=count)
 
     def make_network(self, architecture: Architecture, generator: Generator) -> Autoencoder:

@@ -33,7 +33,7 @@ class PooledView(View):
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         scaler = super().fit_scaler(data, plan)
         # Of few images, a feature's spread may be small by chance.
-        variances, n = scaler.weight**-2, sum(data.gather(len(data.samples)))
+        variances, n = scaler.weight**-2, data.size
         return Scaler(scaler.mean, (variances + variances.mean() * 8 / n).rsqrt()).in_float32()
 
     def heat(self, errors: Tensor) -> Tensor:

@@ -73,11 +73,12 @@ class PositionView(View):
         return float(gaps.median() / (within.mean() + 1e-30)) * len(gaps) / (len(gaps) + 24)
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
-        rows = self._draw(data, _MOST_ROWS // 8, _FEW_IMAGES)
+        rows = self._draw(data, _MOST_ROWS // 4, 2 * _FEW_IMAGES)
         moments = data.total(iter([Moments.of(rows, covariance=True)]))
         if plan and plan.architecture.bounded:
             return Scaler.bounding(moments.low, moments.high).in_float32()
-        return Scaler.whitening(moments, floor=self.faintest).in_float32()
+        # Of few images, the faint directions are mostly chance.
+        return Scaler.whitening(moments, self.faintest * (1 + 60 / data.size)).in_float32()
 
     def n_rows(self, n_samples: int) -> int:
         area = math.prod(self.shape[1:])
@@ -98,8 +99,12 @@ class PositionView(View):
         """A dictionary starts from training rows, which saves most of its steps."""
         layers: Any = [chain[0] for chain in (network.encoder, *network.decoders)]  # type: ignore[index]
         if network.architecture.n_active and not network.architecture.channels:
-            atoms = F.normalize(self._unusual(data, len(layers[0].weight), _FEW_IMAGES))
-            atoms = atoms.to(layers[0].weight)
+            atoms = self._unusual(data, 8 * len(layers[0].weight), _FEW_IMAGES)
+            # The most unusual of those, since the background needs few atoms.
+            odds = _mean_square(atoms).double().numpy() + 1e-9
+            rng = np.random.default_rng(data.seed)
+            picks = rng.choice(len(atoms), len(atoms) // 8, replace=False, p=odds / odds.sum())
+            atoms = F.normalize(atoms[picks]).to(layers[0].weight)
             for at, layer in enumerate(layers):
                 # What is left of the random weights sets the decoders apart.
                 layer.weight.data.mul_(0.1).add_(atoms.T / 2 if at else atoms)

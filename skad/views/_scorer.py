@@ -80,6 +80,8 @@ class Scorer(nn.Module):
                 share = float(np.interp(view.variety(own), view.varied_at, (0, 1)))
                 for each in (v for v in self.views if v.weight_if_varied is not None):
                     each.weight += share * (each.weight_if_varied - each.weight)
+        for view, own in zip(self.views, data, strict=True):
+            view.weight *= view.relevance(own)
 
     def measure(self, features: Sequence[Tensor]) -> Tensor:
         """Each sample's score, beside the highest value of its heat map."""

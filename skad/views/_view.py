@@ -26,7 +26,7 @@ from skad.nn import (
 )
 from skad.synthetic import image_anomalies
 
-_USUAL_SAMPLES = 16
+_USUAL_SAMPLES = 32
 
 VIEWS: dict[str, type["View"]] = {}  # by the name that a saved file gives them
 
@@ -53,8 +53,8 @@ class Plan:
         return replace(self, objective=replace(self.objective, **changes))
 
     def with_sparsity(self, sparsity: float) -> "Plan":
-        """An L1 penalty on the code, unless a dictionary has taken λ for its own."""
-        return self if self.architecture.locality else self.with_loss(sparsity=sparsity)
+        """An L1 penalty on the code, unless λ has set its number of active units."""
+        return self if self.architecture.n_active else self.with_loss(sparsity=sparsity)
 
     def with_bounds(self) -> "Plan":
         """Inputs on [-1, 1], and a tanh to match."""
@@ -70,6 +70,11 @@ class TrainingSet:
     gather: Callable[[Any], list[Any]]  # every process's value
     seed: int
     is_held_out: bool = False
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The number of samples, over all processes."""
+        return sum(self.gather(len(self.samples)))
 
     def spread(self, most: int | None) -> np.ndarray:
         """All the rows, or `most` that are spread over them."""
@@ -101,6 +106,7 @@ class View(nn.Module):
     varied_at: tuple[float, float] | None = (
         None  # the `variety` over which all powers move to those
     )
+    halved_at: int = 0  # its weight is half with so few samples, if it needs many
     in_map: bool = True  # its errors enter the score position by position, not after pooling
     floor: float = 0.0  # the share of its usual error that is added to every error
     evening: float = 0.0  # errors are divided by their position's usual error to this power
@@ -138,14 +144,14 @@ class View(nn.Module):
 
     def plan(self, params: Parameters) -> Plan | None:
         """The defaults, with the parameters that were given. None if it needs no network."""
-        sparse = getattr(params, "sparsity", 0) > 0
-        plan = self.default_plan(sparse)
+        sparsity = getattr(params, "sparsity", 0)
+        plan = self.default_plan(sparsity > 0)
         if params.preset:
             plan = _thesis_plan(plan.architecture.shape)
         network, n_active = plan.architecture, None
         latent_dim = int(chosen(params.latent_dim, network.latent_dim))
         if network.n_active and latent_dim >= 8:
-            n_active = min(network.n_active, latent_dim // 4)
+            n_active = min(active_units(network.n_active, sparsity), latent_dim // 4)
         return replace(
             plan,
             noise=float(chosen(params.noise, plan.noise)),
@@ -165,6 +171,10 @@ class View(nn.Module):
     def screen(self, samples: Samples, rows: Rows, names: Any) -> Samples:
         """A chance to mend the features of a fit's `rows`, whose columns may have `names`."""
         return samples
+
+    def relevance(self, data: TrainingSet) -> float:
+        """The share of its weight that it deserves on these samples."""
+        return data.size / (data.size + self.halved_at)
 
     def variety(self, data: TrainingSet) -> float:
         """How much the training images differ as a whole. Needed only with `varied_at`."""
@@ -279,6 +289,11 @@ class View(nn.Module):
     def _masked(self, errors: Tensor) -> Tensor:
         covered = self.covered(errors.shape[1:]) if errors.ndim == 3 else None
         return errors if covered is None else errors * covered.to(errors.device)
+
+
+def active_units(usual: int, sparsity: float) -> int:
+    """How many units or atoms a sample may use: `usual` at λ = 0.1, and half as many at λ = 1."""
+    return math.ceil(usual * (10 * max(sparsity, 0.01)) ** -0.3)
 
 
 def channel_moments(data: TrainingSet) -> Moments:
