@@ -308,7 +308,7 @@ def test_a_sparse_matrix_scores_as_its_array(detector):
 def test_a_sparse_matrix_can_be_searched():
     X, y = np.vstack([rows(200), rows(20, broken=True)]), np.repeat([1, -1], [200, 20])
     search = GridSearchCV(SparseCAEDetector(random_state=0), {"sparsity": [1]}, cv=NoveltySplit(2))
-    assert search.fit(sparse.csr_array(X), y).best_score_ > 0.95
+    assert search.fit(sparse.csr_array(X), y).best_score_ == search.fit(X, y).best_score_
 
 
 def test_a_default_one_hot_encoder_works():
