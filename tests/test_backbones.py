@@ -42,7 +42,9 @@ def test_every_detector_takes_a_module_and_leaves_it_alone(detector, pooling, im
 
 
 def test_the_scale_of_the_training_images_does_not_matter(images):
-    detector = CAEDetector(backbone=small_backbone(), precision="float32", **QUICK)
+    detector = CAEDetector(
+        backbone=small_backbone(), precision="float32", validation_fraction=0, **QUICK
+    )
     scores = [detector.fit(X).anomaly_score(X) for X in (images, images / 255, images * 257.0)]
     assert_allclose(scores[1:], [scores[0]] * 2, rtol=1e-2)
 

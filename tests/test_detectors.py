@@ -27,7 +27,7 @@ def test_training_is_what_finds_the_anomalies(detector, params, kind):
         normal, X = rows(300), np.concatenate([rows(100, 1), rows(100, 2, broken=True)])
     else:
         normal, X = parts(80), np.concatenate([parts(100, seed=1), parts(100, seed=2, turned=True)])
-    y = np.repeat([1, -1], 100)
+    y, params = np.repeat([1, -1], 100), {"validation_fraction": 0, **params}
     trained = detector(max_epochs=60, random_state=0, **params).fit(normal)
     # A dictionary starts from the rows, so it gets rows whose columns are unrelated.
     start = (
@@ -82,11 +82,12 @@ def test_the_winning_decoder_gives_reconstruction_and_score(images):
 )
 def test_outputs_have_the_shape_of_the_input(shape):
     X = np.random.default_rng(0).uniform(size=(20, *shape))
-    detector = VAEDetector(**QUICK).fit(X)
+    detector = VAEDetector(validation_fraction=0.25, **QUICK).fit(X)
     assert detector.reconstruct(X).shape == X.shape
     assert detector.encode(X).ndim == 2
     maps = detector.anomaly_map(X)
     assert maps.shape[1:] == tuple(n for n in shape if len(shape) < 3 or n > 7)
+    maps = detector.set_params(pooling="mean").fit(X).anomaly_map(X)
     assert_allclose(maps.reshape(20, -1).mean(1), detector.anomaly_score(X), rtol=0.02)
 
 

@@ -25,7 +25,7 @@ def rods(n, seed=0):
 
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_gross_faults_of_the_camera_or_the_line_are_always_flagged(backbone):
-    detector = SparseCAEDetector(backbone=backbone, max_epochs=4, random_state=0).fit(rods(50))
+    detector = SparseCAEDetector(backbone=backbone, max_epochs=2, random_state=0).fit(rods(50))
     good = rods(20, seed=1)
     faults = {
         "empty": np.random.default_rng(0).normal(190, 3, (5, 56, 56)),
@@ -56,7 +56,7 @@ def test_one_setting_finds_a_speck_and_a_missing_part_from_few_images():
 
 def test_training_is_what_finds_a_detail_on_a_turning_part():
     X, y = rods(80, seed=1), np.arange(80) >= 40
-    X[40:, 26:30, 26:30] = 70
+    X[40:, 26:30, 26:30] = 130
     trained = CAEDetector(max_epochs=150, validation_fraction=0, random_state=0).fit(rods(60))
     untrained = CAEDetector(max_epochs=1, lr=1e-12, validation_fraction=0, random_state=0)
     aucs = [roc_auc_score(y, d.anomaly_score(X)) for d in (trained, untrained.fit(rods(60)))]

@@ -39,7 +39,7 @@ _BLOCKS = (
     9,
 )  # of a transformer's twelve; later ones see the subject, not its details
 _FLOOR = 0.1
-_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.007, "most_peaks": 24}
+_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.005, "most_peaks": 24}
 _LONGEST = 8  # times the side of a square of the same area
 
 _Choice = tuple[list[Backbone], list[View]]
@@ -109,12 +109,14 @@ def _is_composite(params: Parameters) -> bool:
 
 def _on_pixels_and_edges(pixels: type[View], form: InputFormat, size: tuple[int, int]) -> _Choice:
     whole = (form.shape[0], *_at_most(size, _PIXEL_SIDE))
-    edges = edge_backbone(form, [max(side, 16) for side in size])
+    # Small images are enlarged, or a few positions would cover all of them.
+    zoom = min(max(_EDGE_SIDE / math.sqrt(math.prod(size)), 1), 2)
+    edges = edge_backbone(form, [max(zoom * side, 16) for side in size])
     detail = {"evening": 0.15, "relative": 0.5, "varied_at": (0.013, 0.02), **_DETAIL}
     return [edges], [
         pixels(shape=whole, in_map=False, floor=_FLOOR, weight=0.02, weight_if_varied=0.85),
         EdgeView(backbone=0, weight=1.0, weight_if_varied=0.15, **detail),
-        LayoutView(backbone=0, floor=_FLOOR, weight=0.2, weight_if_varied=0.0),
+        LayoutView(backbone=0, floor=_FLOOR, weight=0.2, weight_if_varied=0.05),
     ]
 
 
@@ -139,7 +141,7 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
         views.append(
             TokenView(**common)
             if is_tokens
-            else PositionView(relative=0.8, largest_grid=grid, **common)
+            else PositionView(relative=0.7, largest_grid=grid, **common)
         )
     if params.pooling == "peak":
         return backbones, views
@@ -149,7 +151,7 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
     views[-1].varied_at = (0.022, 0.036)
     return backbones, [
         *views,
-        LayoutView(backbone=0, floor=_FLOOR, weight=0.18, weight_if_varied=0.0),
+        LayoutView(backbone=0, floor=_FLOOR, weight=0.18, weight_if_varied=0.05),
         PooledView(backbone=at, in_map=False, floor=_FLOOR, weight=0.05, weight_if_varied=0.75),
     ]
 

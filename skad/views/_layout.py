@@ -45,7 +45,7 @@ class LayoutView(View):
         """The share of the variance that the place explains: little in a texture or a loose part."""
         grids = torch.cat(data.gather(torch.cat([*data.chunks(_MOST_IMAGES)])))
         at_a_place, overall = grids.var(0).mean(), grids.var((0, 2, 3)).mean()
-        return float((1 - at_a_place / (overall + 1e-30)).nan_to_num().clamp(0, 1))
+        return float((1 - at_a_place / (overall + 1e-30)).nan_to_num().clamp(0.2, 1))
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         """From each place's own mean, along the directions in which places vary most."""
