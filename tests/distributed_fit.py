@@ -11,7 +11,7 @@ import pytest
 import torch
 from skorch.callbacks import EarlyStopping, Freezer
 
-from skad import ACBAutoencoder, CAEDetector
+from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector
 from tests.data import parts, rows
 
 
@@ -41,6 +41,7 @@ if __name__ == "__main__":
         CAEDetector(device="cpu", callbacks=[Freezer("encoder*")], **thesis).fit(parts(21)),
         CAEDetector(device="cpu", contamination=0.1, callbacks=[EarlyStopping()]).fit(rows(301)),
         CAEDetector(device="cpu", max_epochs=2).fit(parts(16, (40, 40))),
+        SparseCAEDetector(device="cpu").fit(np.where(rows(301, 1) > 2, np.nan, rows(301))),
     ]
     order = np.random.default_rng(int(os.environ["RANK"])).permutation(40)
     for X in (rows(40)[order], list(parts(40)[order]), torch.utils.data.Subset(parts(40), order)):

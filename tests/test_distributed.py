@@ -22,7 +22,8 @@ def test_two_processes_train_one_detector(tmp_path):
     assert read_0 == set(range(0, 101, 2))
     assert read_1 - {0} == set(range(1, 101, 2))  # the first item tells images from rows
     images = np.concatenate([parts(50, seed=1), parts(50, seed=2, turned=True)])
-    for one, other, X in zip(first, second, (images, images, rows(20), images), strict=True):
+    inputs = images, images, rows(20), images, rows(20)
+    for one, other, X in zip(first, second, inputs, strict=True):
         assert_array_equal(one.anomaly_score(X), other.anomaly_score(X))
         assert one.threshold_ == other.threshold_
     assert first[0].score(images, np.repeat([1, -1], 50)) > 0.93

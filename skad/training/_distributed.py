@@ -116,7 +116,7 @@ class Processes:
 def _probe(source: Any, rows: Rows) -> tuple[list[str], np.ndarray]:
     """What tells these samples apart without decoding them: names, or a few numbers."""
     if not isinstance(source, Pictures):
-        return [], _sizes(source[row] for row in rows)
+        return [], _sizes(source[row : row + 1] for row in rows)
     if not isinstance(source.items, list):  # a Dataset; `random_split` gives it indices
         return [], np.asarray(getattr(source.items, "indices", []), float)
     items = [source[row] for row in rows]
@@ -125,7 +125,7 @@ def _probe(source: Any, rows: Rows) -> tuple[list[str], np.ndarray]:
 
 
 def _sizes(samples: Iterable[np.ndarray]) -> np.ndarray:
-    return np.array([np.abs(sample, dtype=float).mean() for sample in samples])
+    return np.array([np.nansum(np.abs(sample, dtype=float)) / sample.size for sample in samples])
 
 
 def _agree(probes: list[np.ndarray]) -> bool:
