@@ -1,15 +1,20 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
+import joblib
 import numpy as np
+import onnx
 import onnxruntime
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from skorch.callbacks import EarlyStopping
 
+import skad
 from skad import (
     ACBAutoencoder,
     CAEDetector,
@@ -21,25 +26,49 @@ from skad import (
 from tests.data import QUICK, parts, rows, small_backbone
 
 COLOUR = parts(40, (19, 30))
+LARGE = parts(12, (45, 60))
+ROI = np.pad(np.ones((30, 42), bool), ((8, 7), (5, 13)))
+SAVED = Path(__file__).with_name("saved")
 CASES = {
     "table": (SparseCAEDetector(tail="both"), rows(40)),
+    "small default": (SparseCAEDetector(), parts(40)),
+    "default with a region": (SparseCAEDetector(roi=ROI), LARGE),
     "resized": (ACBAutoencoder(image_size=(17, 18), pooling="peak"), COLOUR),
     "channels first": (MultiHypothesisAE(asymmetric=True), COLOUR.transpose(0, 3, 1, 2)),
-    "grey": (VAEDetector(), COLOUR[..., 0]),
-    "one channel": (CAEDetector(), COLOUR[..., :1]),
-    "even": (MultiHypothesisAE(), parts(40, (22, 30))),
+    "grey": (VAEDetector(pooling="mean"), COLOUR[..., 0]),
+    "one channel": (CAEDetector(pooling="mean"), COLOUR[..., :1]),
+    "even": (MultiHypothesisAE(pooling="mean"), parts(40, (22, 30))),
     "stopped early": (SparseCAEDetector(callbacks=[EarlyStopping(patience=1)]), rows(40)),
-    "flat": (CAEDetector(loss="bce", image_shape=(19, 30, 3)), COLOUR.reshape(40, -1)),
+    "flat": (
+        CAEDetector(loss="bce", image_shape=(19, 30, 3), pooling="mean"),
+        COLOUR.reshape(40, -1),
+    ),
     "thesis": (CAEDetector(preset="thesis", channels=(4, 4), image_size=32), COLOUR),
-    "module": (MultiHypothesisAE(backbone=small_backbone()), COLOUR),
+    "module": (MultiHypothesisAE(backbone=small_backbone(), image_size=32), COLOUR),
 }
 if "SKAD_TEST_HUB" in os.environ:
-    CASES["dinov2"] = (CAEDetector(backbone="auto"), COLOUR)
-    CASES["resnet"] = (ACBAutoencoder(backbone="auto", pooling="peak"), COLOUR)
+    CASES["grey default"] = (ACBAutoencoder(), LARGE[..., 0])
+    for pooling in ("auto", "mean", "peak"):
+        detector = SparseCAEDetector(backbone="auto", pooling=pooling, precision="float32")
+        CASES[f"backbone, {pooling}"] = (detector, LARGE)
 
 
-def run(path, X):
-    return onnxruntime.InferenceSession(path).run(None, {"X": X.astype(np.float32)})
+def open_graph(path):
+    """A function that runs it, and its metadata."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    facts = session.get_modelmeta().custom_metadata_map
+    assert facts.pop("skad_version") == skad.__version__
+    facts = {name: json.loads(text) for name, text in facts.items()}
+    return (lambda X: session.run(None, {"X": X.astype(np.float32)})), facts
+
+
+def assert_agrees(run, detector, X):
+    (scores, labels, maps), expected = run(X), detector.inspect(X)
+    assert_allclose(scores, expected.scores, rtol=1e-4)
+    assert_array_equal(labels, expected.labels)
+    assert_allclose(maps, expected.maps, atol=1e-3 * maps.max())
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -49,24 +78,56 @@ def test_the_graph_agrees_with_the_detector(case, tmp_path):
     if detector.callbacks:  # two epochs of ten, with the code's ReLU half phased in
         detector.set_params(max_epochs=10, lr=1e-9)
     detector.fit(X, np.zeros(len(X), int))
-    to_onnx(detector, tmp_path / "detector.onnx")
-    assert [path.name for path in tmp_path.iterdir()] == ["detector.onnx"]
-    for batch in (X[:1], X):
-        scores, labels, maps = run(tmp_path / "detector.onnx", batch)
-        assert_allclose(scores, detector.anomaly_score(batch), rtol=1e-4)
-        assert_array_equal(labels, detector.predict(batch))
-        assert_allclose(maps, detector.anomaly_map(batch), atol=1e-3 * maps.max())
+    if detector.tail == "upper":
+        detector.threshold_ = np.median(detector.anomaly_score(X))
+    to_onnx(detector, path := tmp_path / "detector.onnx")
+    assert list(tmp_path.iterdir()) == [path]
+    onnx.checker.check_model(path)
+    assert not re.search(rb'\w\.py"|site-packages', path.read_bytes())
+
+    run, facts = open_graph(path)
+    assert_agrees(run, detector, X[:1])
+    assert_agrees(run, detector, X)
+    scores, labels, _ = run(X)
     assert set(labels) == {0, 1}
+    is_normal = (facts.get("lower_threshold", 0) <= scores) & (scores <= facts["threshold"])
+    assert_array_equal(labels == 0, is_normal)
+    assert facts["mask_threshold"] == detector.mask_threshold_
+    assert facts["labels"] == {"normal": 0, "anomaly": 1}
+    assert facts.get("value_range") == (detector.image_size_ and [0, 255])
+
+    for size in [(250, 370), (11, 97)] * (X.ndim > 2):
+        other = parts(2, size).transpose(0, 3, 1, 2) if X.shape[1] == 3 else parts(2, size)
+        other = other[..., 0] if X.ndim == 3 else other[..., :1] if X.shape[3] == 1 else other
+        assert_agrees(run, detector, other)
+    if detector.roi is not None:
+        assert_array_equal(run(np.where(ROI[..., None], X, 255))[0], scores)
 
 
-@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
-def test_another_input_size(axes, tmp_path):
-    detector = CAEDetector(**QUICK).fit(COLOUR.transpose(axes))
-    large = parts(3, (250, 370)).transpose(axes)
-    to_onnx(detector, tmp_path / "detector.onnx", input_size=(250, 370))
-    scores, _, maps = run(tmp_path / "detector.onnx", large)
-    assert_allclose(scores, detector.anomaly_score(large), rtol=1e-4)
-    assert maps.shape == (3, 250, 370)
+@pytest.mark.parametrize("kind", ["sparse", "timm-mean", "module-peak"])
+def test_version_1_files_export(kind, tmp_path):
+    expected = np.load(SAVED / f"v1-{kind}.npz")
+    to_onnx(joblib.load(SAVED / f"v1-{kind}.joblib"), tmp_path / "detector.onnx")
+    scores, labels, maps = open_graph(tmp_path / "detector.onnx")[0](expected["X"])
+    assert_allclose(scores, expected["anomaly_score"], rtol=1e-4)
+    assert_array_equal(labels, expected["predict"])
+    assert_allclose(maps, expected["anomaly_map"], atol=1e-3 * maps.max())
+
+
+def test_a_fixed_size_and_weights_too_large_for_one_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("skad._onnx._file._MOST_BYTES", 0)
+    detector = CAEDetector(pooling="mean", **QUICK).fit(COLOUR.transpose(0, 3, 1, 2))
+    monkeypatch.chdir(tmp_path)
+    Path("detector.onnx.data").write_text("of an earlier export")
+    to_onnx(detector, "detector.onnx", input_size=(250, 370))
+    assert sorted(os.listdir()) == ["detector.onnx", "detector.onnx.data"]
+    run = open_graph("detector.onnx")[0]
+    assert_agrees(run, detector, parts(3, (250, 370)).transpose(0, 3, 1, 2))
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run(COLOUR.transpose(0, 3, 1, 2))
+    for size in (250, (0, 5), (2.5, 3)):
+        with pytest.raises(ValueError, match="input_size must be"):
+            to_onnx(detector, "detector.onnx", input_size=size)
 
 
 def test_timestamps_keep_their_precision_and_no_torch_is_needed(tmp_path):

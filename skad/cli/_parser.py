@@ -107,7 +107,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
     _detector(parser)
     _output(parser, "detector.onnx")
     parser.add_argument(
-        "--input-size", metavar="N|HxW", type=_size, help="the size of the images it will be given"
+        "--input-size", metavar="N|HxW", type=_size, help="take only this size (default: any)"
     )
 
 

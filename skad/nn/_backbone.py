@@ -54,7 +54,7 @@ class Backbone(nn.Module):
                 stride, (height, width) = spec.tile[0] // part.shape[2], part.shape[2:]
                 if at == len(sums):
                     grid = [side // stride for side in spec.size]
-                    sums.append(part.new_zeros(len(part), *grid, part.shape[1]).movedim(-1, 1))
+                    sums.append(part.new_zeros(part.shape[0], *grid, part.shape[1]).movedim(-1, 1))
                     weights.append(part.new_zeros(grid))
                 rows = slice(top // stride, top // stride + height)
                 columns = slice(left // stride, left // stride + width)

@@ -77,7 +77,7 @@ class Dictionary(nn.Module):
     def _reconstruct(self, x: Tensor, atoms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         with torch.no_grad():  # the weights are optimal, so no gradient flows through them
             nearest, weights, _ = self._solve(x, atoms)
-        code = x.new_zeros(len(x), len(atoms)).scatter_(1, nearest, weights[:, 0])
+        code = x.new_zeros(x.shape[0], len(atoms)).scatter_(1, nearest, weights[:, 0])
         distances = _squared_distances(x, atoms).gather(1, nearest)
         penalty = (weights[:, 0].square() * distances).sum(1) / x.shape[1]
         return code @ atoms, code, penalty * self.architecture.locality
@@ -196,5 +196,5 @@ def _solve_for_ones(gram: Tensor, locality: float) -> Tensor:
     # ONNX has no solver. Each Newton-Schulz step squares an error of 1 - locality / count at first.
     inverse, twice = eye / (count * (matrices * eye).sum(2, keepdim=True)), 2 * eye
     for _ in range(math.ceil(math.log2(count + count / locality)) + 5):
-        inverse = inverse @ (twice - matrices @ inverse)
+        inverse = inverse.bmm(twice - matrices.bmm(inverse))
     return inverse.sum(2)

@@ -288,7 +288,7 @@ class View(nn.Module):
         if self.inside is None:
             return None
         share = rescale(self.inside[None], grid)[0]
-        return share >= share.max() / 2
+        return share >= 0.4999 * share.max()  # so that rounding does not decide an exact half
 
     def _masked(self, errors: Tensor) -> Tensor:
         covered = self.covered(errors.shape[1:]) if errors.ndim == 3 else None

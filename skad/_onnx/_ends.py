@@ -1,0 +1,117 @@
+"""The nodes around the traced scorer: from the user's input to it, and on to the label and the map.
+
+They are added afterwards, so that the scorer is traced and quantized at one size, and a threshold
+can follow from its int8 scores.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from skad.detectors import AutoencoderDetector, Threshold
+from skad.inputs import InputFormat
+
+Shape = list[int | str]  # a name stands for any length
+
+
+def input_shape(form: InputFormat, input_size: tuple[int, int] | None) -> Shape:
+    """Of one sample, in the layout of training."""
+    if form.is_table or len(form.array_shape or ()) == 1:
+        if input_size is not None:
+            kind = "a table" if form.is_table else "flat rows"
+            raise ValueError(f"input_size is for images, but this detector takes {kind}.")
+        return list(form.array_shape or form.shape)
+    size: Shape = ["height", "width"]
+    if input_size is not None:
+        given = np.asarray(input_size)
+        if given.shape != (2,) or given.dtype.kind not in "iu" or given.min() < 1:
+            raise ValueError(f"input_size must be (height, width), not {input_size!r}.")
+        size = given.tolist()
+    channels = form.shape[0]
+    if channels == 1 and len(form.array_shape or ()) < 3:
+        return size
+    return [channels, *size] if form.channels_first else [*size, channels]
+
+
+def labels_of(detector: AutoencoderDetector) -> np.ndarray:
+    """The graph's label of a normal sample, and of an anomaly."""
+    labels = detector.coding_.normal, detector.coding_.anomaly
+    labels = np.array((1, -1) if isinstance(labels[0], str | bytes) else labels)
+    return labels.astype(np.float32) if labels.dtype.kind == "f" else labels
+
+
+def add_ends(
+    model: onnx.ModelProto, detector: AutoencoderDetector, shape: Shape, threshold: Threshold
+) -> None:
+    graph, form, roi = model.graph, detector._model.form, detector._model.scorer.extractor.roi
+    scorer, add = list(graph.node), _Nodes(graph)
+    del graph.node[:]
+    if form.is_table:
+        add("Identity", "X", to="batch")
+        graph.node.extend(scorer)
+        add("Identity", "heat", to="anomaly_map")
+        map_shape = shape
+    else:
+        images = _channels_first(add, form, shape)
+        _resize(add, images, form.size, to="batch")
+        graph.node.extend(scorer)
+        size = add("Shape", images, start=2)
+        heat = _resize(add, add("Unsqueeze", "heat", [1]), size)
+        if roi is not None:
+            nearest = {"mode": "nearest", "nearest_mode": "round_prefer_ceil"}  # as `roi_at`
+            inside = add("Resize", roi.astype(np.uint8), "", "", size, **nearest)
+            heat = add("Mul", heat, add("CastLike", inside, heat))
+        add("Squeeze", heat, [1], to="anomaly_map")
+        map_shape = list(form.shape[1:]) if len(shape) == 1 else shape[form.channels_first :][:2]
+
+    deviation, labels = "anomaly_score", labels_of(detector)
+    if threshold.two_sided:
+        deviation = add("Abs", add("Sub", deviation, np.float32(threshold.mean)))
+    is_normal = add("LessOrEqual", deviation, np.float32(threshold.limit))
+    add("Gather", labels, add("Where", is_normal, np.int64(0), np.int64(1)), to="label")
+
+    declare, dtype = helper.make_tensor_value_info, graph.input[0].type.tensor_type.elem_type
+    del graph.input[:], graph.output[:]
+    graph.input.append(declare("X", dtype, ["n", *shape]))
+    graph.output.append(declare("anomaly_score", onnx.TensorProto.FLOAT, ["n"]))
+    graph.output.append(declare("label", helper.np_dtype_to_tensor_dtype(labels.dtype), ["n"]))
+    graph.output.append(declare("anomaly_map", onnx.TensorProto.FLOAT, ["n", *map_shape]))
+
+
+class _Nodes:
+    """A call appends a node to the graph, and gives its output. Inputs are names or constants."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self.graph = graph
+
+    def __call__(self, operator: str, *inputs: Any, to: str = "", **attributes: Any) -> str:
+        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        output = to or f"skad.{operator}.{len(self.graph.node)}"
+        self.graph.node.append(helper.make_node(operator, names, [output], **attributes))
+        return output
+
+    def _constant(self, value: Any) -> str:
+        name = f"skad.constant.{len(self.graph.initializer)}"
+        self.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+
+def _channels_first(add: _Nodes, form: InputFormat, shape: Shape) -> str:
+    """`X` as `(n, channels, height, width)`."""
+    if len(shape) == 2:
+        return add("Unsqueeze", "X", [1])
+    images = "X"
+    if len(shape) == 1:
+        folded = form.shape if form.channels_first else (*form.shape[1:], form.shape[0])
+        images = add("Reshape", "X", [-1, *folded])
+    return images if form.channels_first else add("Transpose", images, perm=[0, 3, 1, 2])
+
+
+def _resize(add: _Nodes, images: str, size: Any, to: str = "") -> str:
+    """As `skad.inputs.resize`. Without `axes`, which ONNX Runtime's optimiser gets wrong."""
+    shape = add("Concat", add("Shape", images, end=2), size, axis=0)
+    return add(
+        "Resize", images, "", "", shape, to=to, mode="linear", antialias=1, exclude_outside=1
+    )
