@@ -24,7 +24,7 @@ VARIANTS = {
     "3 decoders, independent": MultiHypothesisAE(training="independent"),
     "3 decoders, winner takes all": MultiHypothesisAE(training="winner_takes_all"),
 }
-SCORES = {"papers'": {"error": "plain", "noise": 0}, "default": {}}
+SCORES = {"papers'": {"error": "plain", "noise": 0}, "default": {"pooling": "mean"}}
 SETS = ["ham10000", "mnist/8"]
 
 

@@ -10,9 +10,11 @@ from PIL import Image
 from sklearn.metrics import f1_score, roc_auc_score
 
 from benchmarks.common import (
+    RESULTS,
     SEEDS,
     Row,
     data_folder,
+    each,
     in_new_process,
     peak_megabytes,
     race,
@@ -22,12 +24,18 @@ from benchmarks.common import (
 )
 from benchmarks.data import defect_sets
 from benchmarks.peers import PEERS, run_peer
-from skad import SparseCAEDetector
+from skad import ACBAutoencoder, CAEDetector, MultiHypothesisAE, SparseCAEDetector
 from skad.datasets import load_masks, load_mvtec
 from skad.metrics import aupro_score, pixel_auc_score
 from skad.nn import rescale
 
 SIZE = (256, 256)
+DETECTORS = {
+    "sparse": SparseCAEDetector,
+    "CAE": CAEDetector,
+    "ACB": ACBAutoencoder,
+    "MH-AE": MultiHypothesisAE,
+}
 SETTINGS = {
     "skad, backbone": {"backbone": "auto"},
     "skad": {},
@@ -91,18 +99,52 @@ def ours(data: Path, name: str, method: str, seed: int) -> Row:
     return {"set": name, "method": method, **result}
 
 
+def fitted(data: Path, name: str, kind: str, backbone: bool, n: int | None, seed: int) -> Any:
+    """On `n` training images, drawn by the seed. Features are cached, so this is not for timing."""
+    params = {"backbone": "auto", "memory": RESULTS / "features"} if backbone else {}
+    train = load_mvtec(defect_sets(data)[name], random_state=seed)
+    return DETECTORS[kind](random_state=seed, **params).fit(train.X[:n])
+
+
+@resumable
+def accuracy(data: Path, name: str, kind: str, backbone: bool, n: int | None, seed: int) -> Row:
+    test = load_mvtec(defect_sets(data)[name], subset="test")
+    auc = fitted(data, name, kind, backbone, n, seed).score(test.X, test.y)
+    return {"detector": kind, "backbone": backbone, "images": n or "all", "set": name, "AUC": auc}
+
+
+@resumable
+def false_alarms(data: Path, name: str, n: int, seed: int) -> Row:
+    test = load_mvtec(defect_sets(data)[name], subset="test")
+    detector = fitted(data, name, "sparse", True, n, seed)
+    errors = detector.anomaly_score(test.X[test.y == 1])
+    row = {"images": n, "μ + 1.5σ": detector.is_anomalous(errors).mean()}
+    for rate in (
+        r for r in (0.05, 0.01) if n * r >= 1 and len(detector._reference.errors) * r > 0.9
+    ):
+        row[f"{rate:.0%}"] = (
+            detector.set_params(false_alarm_rate=rate).calibrate().is_anomalous(errors).mean()
+        )
+    return row
+
+
 if __name__ == "__main__":
     data = data_folder(__doc__)
-    rows = [peer(data, name, method) for method in PEERS for name in defect_sets(data)]
-    rows += [
-        ours(data, name, m, seed) for seed in SEEDS for m in SETTINGS for name in defect_sets(data)
-    ]
-    means = pd.DataFrame(rows).groupby(["method", "set"], sort=False).mean()
+    names = list(defect_sets(data))
+    rows = [peer(data, name, method) for method in PEERS for name in names]
+    rows += [ours(data, name, method, 0) for method in SETTINGS for name in names]
+    runs = pd.DataFrame(rows).set_index(["method", "set"])
     for column in ("image AUC", "fit, s"):
-        show(column, means[column].unstack(sort=False).reset_index().to_dict("records"))
-    totals = {name: "sum" if name.endswith(", s") else "mean" for name in means} | {
-        "peak MB": "max"
-    }
+        show(column, runs[column].unstack(sort=False).reset_index().to_dict("records"))
+    totals = {c: "sum" if c.endswith(", s") else "mean" for c in runs} | {"peak MB": "max"}
     show(
-        "All sets", means.groupby("method", sort=False).agg(totals).reset_index().to_dict("records")
+        "All sets", runs.groupby("method", sort=False).agg(totals).reset_index().to_dict("records")
     )
+
+    rows = each(accuracy, [data], names, DETECTORS, [True, False], [None], SEEDS)
+    rows += each(accuracy, [data], names, ["sparse"], [True], [4], SEEDS)
+    table = pd.DataFrame(rows).pivot_table(
+        "AUC", ["images", "backbone", "detector"], "set", sort=False
+    )
+    show("Image AUC", table.assign(mean=table.mean(axis=1)).reset_index().to_dict("records"))
+    show("False alarms", each(false_alarms, [data], names, [5, 10, 25], SEEDS), by=["images"])

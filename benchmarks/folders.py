@@ -1,7 +1,8 @@
-"""Reading from folders: against a plain Pillow loop, against arrays, and at 100,000 files."""
+"""Reading from folders: against Pillow on threads, against arrays, and at 100,000 files."""
 
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import joblib
@@ -39,13 +40,18 @@ def against_pillow(data: Path) -> list[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "normal")
         paths = write_jpegs(data, folder, 600, (600, 450))
-        detector = CAEDetector(max_epochs=20, random_state=0).fit(folder)
+        detector = CAEDetector(pooling="mean", max_epochs=20, random_state=0).fit(folder)
         size = detector.image_size_[::-1]
 
+        def read(path: str) -> Image.Image:
+            with Image.open(path) as image:
+                image.draft("RGB", size)
+                return image.convert("RGB").resize(size, Image.BILINEAR)
+
         def pillow_loop() -> None:
-            for start in range(0, len(paths), 64):
-                batch = (Image.open(path).convert("RGB") for path in paths[start : start + 64])
-                detector.score_samples(np.stack([im.resize(size, Image.BILINEAR) for im in batch]))
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                for start in range(0, len(paths), 64):
+                    detector.score_samples(np.stack([*pool.map(read, paths[start : start + 64])]))
 
         def decode_and_fit() -> None:
             detector.fit(np.stack([Image.open(path).convert("RGB") for path in paths]))
@@ -79,7 +85,7 @@ def score_command(scratch: str, folder: Path) -> Row:
 def many_files(data: Path, count: int) -> Row:
     with tempfile.TemporaryDirectory() as scratch:
         paths = write_jpegs(data, Path(scratch, "normal"), 500, (100, 75))
-        joblib.dump(CAEDetector(max_epochs=2).fit(paths), Path(scratch, "detector"))
+        joblib.dump(CAEDetector(pooling="mean", max_epochs=2).fit(paths), Path(scratch, "detector"))
         (folder := Path(scratch, "many")).mkdir()
         for at in range(count):
             os.link(paths[at % len(paths)], folder / f"{at}.jpg")

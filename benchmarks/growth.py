@@ -26,7 +26,7 @@ from skad.synthetic import make_anomalies
 SIZES = {"table": (10, 20_000, 200_000), "array": (10, 1000, 10_000), "folder": (10, 1000, 10_000)}
 METHODS = (
     *("decision_function", "score_samples", "anomaly_score", "p_values", "winning_decoder"),
-    *("encode", "reconstruct", "anomaly_map", "defect_mask", "calibrate", "score", "fit_predict"),
+    *("encode", "reconstruct", "anomaly_map", "defect_mask", "inspect", "score", "fit_predict"),
 )
 
 
@@ -87,7 +87,7 @@ def time_commands(folder: str, saved: str) -> Row:
     commands = {
         "fit": [folder, "-o", saved, "--model", "multi-hypothesis"],
         "score": [saved, folder, "-o", f"{saved}.csv", "--report", f"{saved}.html"],
-        "calibrate": [saved, folder, "-o", saved],
+        "calibrate": [saved, "-o", saved],
         "export": [saved, "-o", f"{saved}.onnx"],
         "demo": ["-o", f"{saved}.html"],
     }

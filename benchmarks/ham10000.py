@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+from sklearn.base import clone
 from sklearn.neighbors import NearestNeighbors
+from torch import Tensor
 
 from benchmarks.common import RESULTS, SEEDS, Row, data_folder, each, resumable, show
 from benchmarks.data import ham10000, lesion_aucs
 from skad import ACBAutoencoder, CAEDetector, MultiHypothesisAE, SparseCAEDetector, VAEDetector
+from skad.inputs import samples_in
 
 DETECTORS = {
     "CAE, cross-entropy": CAEDetector(loss="bce"),
@@ -19,27 +22,42 @@ DETECTORS = {
 
 
 @resumable
-def pixels(data: Path, name: str, seed: int) -> Row:
+def pixels(data: Path, name: str, pooling: str, seed: int) -> Row:
     train, test = ham10000(data, "train"), ham10000(data, "test")
-    detector = DETECTORS[name].set_params(random_state=seed).fit(train.X, groups=train.groups)
-    return {"method": name, **lesion_aucs(test, detector.anomaly_score(test.X))}
+    detector = clone(DETECTORS[name]).set_params(pooling=pooling, random_state=seed)
+    errors = detector.fit(train.X, groups=train.groups).anomaly_score(test.X)
+    return {"method": f"{name}, {pooling}", **lesion_aucs(test, errors)}
 
 
 @resumable
-def features(data: Path, seed: int) -> list[Row]:
+def features(data: Path, name: str, pooling: str, seed: int) -> list[Row]:
     train, test = ham10000(data, "train"), ham10000(data, "test")
-    detector = CAEDetector(backbone="auto", memory=RESULTS / "features", random_state=seed)
-    errors = detector.fit(train.X, groups=train.groups).anomaly_score(test.X)
-    model = detector._model
-    known, new = (model.apply(model.scorer.scaler, X) for X in (train.X, test.X))
-    distances = NearestNeighbors(n_neighbors=5).fit(known).kneighbors(new)[0][:, -1]
-    return [
-        {"method": "CAE, backbone", **lesion_aucs(test, errors)},
-        {"method": "5-NN on the same features", **lesion_aucs(test, distances)},
+    cache = RESULTS / "features" if pooling == "mean" else None  # "auto" would fill 20 GB
+    detector = clone(DETECTORS[name]).set_params(backbone="auto", memory=cache)
+    detector.set_params(pooling=pooling, random_state=seed).fit(train.X, groups=train.groups)
+    rows = [
+        {
+            "method": f"{name}, backbone, {pooling}",
+            **lesion_aucs(test, detector.anomaly_score(test.X)),
+        }
     ]
+    if (name, pooling, seed) == ("Sparse CAE", "mean", 0):
+        model = detector._model
+
+        def scaled(x: Tensor) -> Tensor:
+            return model.scorer.views[0].scaler(model.scorer.features(x)[0])
+
+        known, new = (model.apply(scaled, samples_in(X, model.form)) for X in (train.X, test.X))
+        distances = NearestNeighbors(n_neighbors=5).fit(known).kneighbors(new)[0][:, -1]
+        rows.append({"method": "5-NN on the same features", **lesion_aucs(test, distances)})
+    return rows
 
 
 if __name__ == "__main__":
     data = data_folder(__doc__)
-    rows = each(pixels, [data], DETECTORS, SEEDS)
-    show("HAM10000", rows + [row for seed in SEEDS for row in features(data, seed)], by=["method"])
+    rows = each(pixels, [data], DETECTORS, ["mean"], SEEDS)
+    rows += each(pixels, [data], ["Sparse CAE"], ["auto"], SEEDS)
+    rows += [
+        row for pooling in ("mean", "auto") for row in features(data, "Sparse CAE", pooling, 0)
+    ]
+    show("HAM10000", rows, by=["method"])

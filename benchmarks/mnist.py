@@ -13,6 +13,7 @@ from skad import ACBAutoencoder, MultiHypothesisAE
 
 OURS = {
     "SparseCAEDetector": tables.METHODS["SparseCAEDetector"],
+    "CAEDetector": tables.METHODS["CAEDetector"],
     "ACBAutoencoder": lambda seed: ACBAutoencoder(random_state=seed),
     "MultiHypothesisAE": tables.METHODS["MultiHypothesisAE"],
 }

@@ -1,14 +1,10 @@
 """Speed against stock skorch, on the default device, and the memory of `fit`."""
 
-import itertools
-import math
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from skorch.callbacks import Callback
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.baseline import Baseline
@@ -20,7 +16,6 @@ from benchmarks.common import (
     race,
     resumable,
     show,
-    timed,
 )
 from benchmarks.data import ham10000, mnist, table
 from skad import ACBAutoencoder, CAEDetector
@@ -42,11 +37,13 @@ def inputs(data: Path, name: str) -> np.ndarray:
 def against_baseline(data: Path, name: str, device: str) -> list[Row]:
     X = inputs(data, name)
     params = {"max_epochs": EPOCHS[name], "validation_fraction": 0.2, "random_state": 0}
+    params["pooling"] = "mean"  # one network, as in the baseline
     if name == "thesis":
         params["preset"] = "thesis"
     ours = {"CAE": CAEDetector(**params).fit(X)}
     if name not in ("table", "thesis"):
         ours["ACB"] = ACBAutoencoder(**params).fit(X)
+        ours["CAE, float32"] = CAEDetector(precision="float32", **params).fit(X)
     models = {(kind, "skad"): detector for kind, detector in ours.items()}
     models |= {(kind, "baseline"): Baseline(detector) for kind, detector in ours.items()}
     jobs = {  # what to call, how often in a turn, and how many turns
@@ -69,31 +66,11 @@ def against_baseline(data: Path, name: str, device: str) -> list[Row]:
     return rows
 
 
-class StepTimes(Callback):
-    def __init__(self) -> None:
-        self.ends: list[float] = []
-
-    def on_batch_end(self, net: object, **kwargs: object) -> None:
-        self.ends.append(time.perf_counter())
-
-
-@resumable
-def against_the_thesis(data: Path, device: str) -> list[Row]:
-    X = ham10000(data, "train").X
-    baseline, steps = Baseline(CAEDetector(preset="thesis", max_epochs=1).fit(X[:4])), StepTimes()
-    baseline.net.set_params(train_split=None, callbacks=[steps])
-    baseline.fit(X[: 8 * 64])
-    step = np.median([after - before for before, after in itertools.pairwise(steps.ends)])
-    projected = step * 70 * math.ceil(len(X) / 64)
-    seconds = timed(ACBAutoencoder(random_state=0).fit, X)[1]
-    return [{"default fit, s": seconds, "thesis, s": projected, "speed-up": projected / seconds}]
-
-
 def memory_beyond_input(n_images: int) -> Row:
     X = np.empty((n_images, 128, 128, 3), np.uint8)
     X[:] = np.random.default_rng(0).integers(256, size=X.shape[1:])
     X[:, 0, 0, 0] = np.arange(n_images) % 256
-    ACBAutoencoder(max_epochs=1).fit(X)
+    ACBAutoencoder(max_epochs=1, pooling="mean").fit(X)
     return {"images": n_images, "peak MB beyond the input": peak_megabytes() - X.nbytes / 2**20}
 
 
@@ -107,5 +84,4 @@ if __name__ == "__main__":
     names = [name for name in EPOCHS if name != "thesis" or DEVICE != "cpu"]  # an hour on a CPU
     rows = [row for name in names for row in against_baseline(data, name, DEVICE)]
     show(f"Against stock skorch, on {DEVICE}", rows, digits=2)
-    show("HAM10000 against 70 epochs of the thesis", against_the_thesis(data, DEVICE), digits=1)
     show("Memory of fit", [memory(n, DEVICE) for n in (2000, 20_000)], digits=0)

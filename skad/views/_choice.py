@@ -1,7 +1,6 @@
 """The one place that asks what kind of input there is, and picks the views for it."""
 
 import math
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -39,7 +38,7 @@ _BLOCKS = (
     9,
 )  # of a transformer's twelve; later ones see the subject, not its details
 _FLOOR = 0.1
-_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.005, "most_peaks": 24}
+_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.005, "most_peaks": 12}
 _LONGEST = 8  # times the side of a square of the same area
 
 _Choice = tuple[list[Backbone], list[View]]
@@ -116,7 +115,9 @@ def _on_pixels_and_edges(pixels: type[View], form: InputFormat, size: tuple[int,
     return [edges], [
         pixels(shape=whole, in_map=False, floor=_FLOOR, weight=0.02, weight_if_varied=0.85),
         EdgeView(backbone=0, weight=1.0, weight_if_varied=0.15, **detail),
-        LayoutView(backbone=0, floor=_FLOOR, weight=0.2, weight_if_varied=0.05),
+        LayoutView(
+            backbone=0, floor=_FLOOR, weight=0.2 * _whole_share(size), weight_if_varied=0.05
+        ),
     ]
 
 
@@ -126,12 +127,10 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
         name = DINO if is_auto else params.backbone
         backbone = load_backbone(name, form, size, (1, 2, 3, 8, 11, 12), pooled=True)
         return [backbone], [PooledView(backbone=0)]
+    side = math.sqrt(math.prod(size))
     backbones = [load_backbone(RESNET if is_auto else params.backbone, form, size, _BLOCKS)]
     if is_auto and params.pooling == "auto":  # the two fail on different defects
-        side = math.sqrt(math.prod(size))
-        smaller = _with_side(
-            size, max(min(side, _DINO_SIDE), side * float(os.environ.get("DS", 0.5))), 14
-        )
+        smaller = _with_side(size, max(min(side, _DINO_SIDE), side / 2), 14)
         backbones.append(load_backbone(DINO, form, smaller, _BLOCKS))
     views: list[View] = []
     for at, backbone in enumerate(backbones):
@@ -147,13 +146,27 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
         return backbones, views
     for view in views:
         view.weight, view.weight_if_varied = 1 / len(views), 0.25 / len(views)
-    views[0].halved_at = 10 * (len(views) - 1)  # of few images, the transformer learns more
+    # Of a few small images, the transformer learns more.
+    views[0].halved_at = 10 * (len(views) - 1) * _whole_share(size) ** 2
     views[-1].varied_at = (0.022, 0.036)
     return backbones, [
         *views,
-        LayoutView(backbone=0, floor=_FLOOR, weight=0.18, weight_if_varied=0.05),
-        PooledView(backbone=at, in_map=False, floor=_FLOOR, weight=0.05, weight_if_varied=0.75),
+        LayoutView(
+            backbone=0, floor=_FLOOR, weight=0.18 * _whole_share(size), weight_if_varied=0.05
+        ),
+        PooledView(
+            backbone=at,
+            in_map=False,
+            floor=_FLOOR,
+            weight=0.05 * _whole_share(size),
+            weight_if_varied=0.75,
+        ),
     ]
+
+
+def _whole_share(size: tuple[int, int]) -> float:
+    """A large size asks for small defects, which the views of the whole must not drown."""
+    return min(1, _RESNET_SIDE / math.sqrt(math.prod(size)))
 
 
 def warn_of_unused(params: Parameters, plans: list[Plan], views: list[View]) -> None:

@@ -42,7 +42,7 @@ class LayoutView(View):
         return Plan(network, Objective(), 1.0, 32, 3e-3, steps=384, blotches=max(shape[1:]))
 
     def relevance(self, data: TrainingSet) -> float:
-        """The share of the variance that the place explains: little in a texture or a loose part."""
+        """How much of the variance the place explains: little in a texture or a loose part."""
         grids = torch.cat(data.gather(torch.cat([*data.chunks(_MOST_IMAGES)])))
         at_a_place, overall = grids.var(0).mean(), grids.var((0, 2, 3)).mean()
         return float((1 - at_a_place / (overall + 1e-30)).nan_to_num().clamp(0.2, 1))

@@ -61,9 +61,7 @@ class PositionView(View):
 
         The nearest counts, and not the mean, so that a few variants or lightings are no variety.
         """
-        images = [
-            self._inside(image[None]).float() for b in data.chunks(_FEW_IMAGES) for image in b
-        ]
+        images = (self._inside(x[None]).float() for part in data.chunks(_FEW_IMAGES) for x in part)
         shares = data.gather([(rows.mean(0), rows.var(0, correction=0).sum()) for rows in images])
         means, within = map(
             torch.stack, zip(*(pair for own in shares for pair in own), strict=True)

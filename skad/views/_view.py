@@ -106,7 +106,7 @@ class View(nn.Module):
     varied_at: tuple[float, float] | None = (
         None  # the `variety` over which all powers move to those
     )
-    halved_at: int = 0  # its weight is half with so few samples, if it needs many
+    halved_at: float = 0  # its weight is half with so few samples, if it needs many
     in_map: bool = True  # its errors enter the score position by position, not after pooling
     floor: float = 0.0  # the share of its usual error that is added to every error
     evening: float = 0.0  # errors are divided by their position's usual error to this power
