@@ -106,7 +106,7 @@ class View(nn.Module):
     varied_at: tuple[float, float] | None = (
         None  # the `variety` over which all powers move to those
     )
-    halved_at: int = 0  # its weight is half with so few samples, if it needs many
+    halved_at: float = 0  # its weight is half with so few samples, if it needs many
     in_map: bool = True  # its errors enter the score position by position, not after pooling
     floor: float = 0.0  # the share of its usual error that is added to every error
     evening: float = 0.0  # errors are divided by their position's usual error to this power
@@ -288,7 +288,7 @@ class View(nn.Module):
         if self.inside is None:
             return None
         share = rescale(self.inside[None], grid)[0]
-        return share >= share.max() / 2
+        return share >= 0.4999 * share.max()  # so that rounding does not decide an exact half
 
     def _masked(self, errors: Tensor) -> Tensor:
         covered = self.covered(errors.shape[1:]) if errors.ndim == 3 else None
