@@ -27,16 +27,21 @@ KINDS = {
     "table": CAEDetector(contamination=0.1, **TINY),
     "frame": MultiHypothesisAE(normal_label="good", **TINY),
     "thesis": SparseCAEDetector(preset="thesis", image_size=16, **{**TINY, "channels": (4, 4)}),
-    "module-mean": CAEDetector(backbone=small_backbone(), image_size=24, **TINY),
+    "module-mean": CAEDetector(backbone=small_backbone(), pooling="mean", image_size=24, **TINY),
     "module-peak": CAEDetector(backbone=small_backbone(), pooling="peak", image_size=24, **TINY),
-    "timm-mean": CAEDetector(backbone="test_vit", image_size=32, **TINY),
+    "timm-mean": CAEDetector(backbone="test_vit", pooling="mean", image_size=32, **TINY),
     "timm-peak": CAEDetector(backbone="test_resnet", pooling="peak", image_size=32, **TINY),
+    "coded": SparseCAEDetector(channels=(4,), max_epochs=10, random_state=0),
+    "edges": SparseCAEDetector(image_size=40, roi=np.tri(6), **{**TINY, "latent_dim": 16}),
+    "dictionary": SparseCAEDetector(random_state=0),
+    "module": ACBAutoencoder(backbone=small_backbone(), image_size=24, **TINY),
+    "timm": SparseCAEDetector(backbone="test_vit", image_size=32, **{**TINY, "latent_dim": 16}),
 }
 LABELS = {"vae": np.zeros(60, int), "frame": ["good"] * 58 + ["bad"] * 2}
 
 
 def normal_samples(kind, n, seed):
-    return rows(n, seed) if kind in ("table", "frame") else parts(n, (18, 18), seed)
+    return rows(n, seed) if kind in ("table", "frame", "dictionary") else parts(n, (18, 18), seed)
 
 
 def as_input(kind, X):
@@ -47,8 +52,9 @@ def as_input(kind, X):
 
 def write(kind, detector, stem):
     if kind.startswith("timm"):
-        (folder := Path(detector.backbone)).mkdir()
+        (folder := Path(detector.backbone)).mkdir(exist_ok=True)
         timm_folder(folder, detector.backbone)
+        detector.set_params(precision="float32")  # so that every machine gets the same results
     detector.fit(as_input(kind, normal_samples(kind, 60, seed=0)), LABELS.get(kind))
     joblib.dump(detector, f"{stem}.joblib", compress=3)
     X = normal_samples(kind, 4, seed=1)
