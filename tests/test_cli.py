@@ -157,12 +157,14 @@ def test_calibrate_takes_the_best_f1():
     assert saved.normal_label == "good"
 
 
-def test_export():
+def test_export(capsys):
     onnxruntime = pytest.importorskip("onnxruntime")
     assert run("export d.joblib -o d.onnx --input-size 24x32") == 0
     X = np.random.default_rng(0).uniform(100, 130, (3, 24, 32)).astype(np.float32)
     scores = onnxruntime.InferenceSession("d.onnx").run(["anomaly_score"], {"X": X})[0]
     np.testing.assert_allclose(scores, joblib.load("d.joblib").anomaly_score(X), rtol=1e-3)
+    assert run("export d.joblib -o d.onnx --quantize test --all-normal") == 1
+    assert "this detector has none" in capsys.readouterr().err
 
 
 def test_demo(capsys):

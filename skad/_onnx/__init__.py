@@ -4,9 +4,13 @@
 """
 
 import os
+from typing import Any
 
 from skad._extras import import_extra
 from skad.detectors import AutoencoderDetector
+from skad.inputs import Samples
+
+_FEWEST_IMAGES = 4  # to show the range of each layer's values
 
 
 def to_onnx(
@@ -14,6 +18,7 @@ def to_onnx(
     path: str | os.PathLike[str],
     *,
     input_size: tuple[int, int] | None = None,
+    quantize: Any = None,
 ) -> None:
     """Write one graph from raw pixels or rows to score, label and heat map.
 
@@ -28,6 +33,10 @@ def to_onnx(
     path : str or path-like
     input_size : (height, width), optional
         The only size of image that the graph takes. By default, it takes any.
+    quantize : optional
+        Normal images, in any form that `fit` takes. The backbone then runs in int8, and the
+        graph's threshold is set again on them, as by `calibrate`. If too few of them are new, or
+        the threshold was set by hand, it moves by as much as int8 moves their scores.
     """
     if not isinstance(detector, AutoencoderDetector):
         raise TypeError(
@@ -41,8 +50,29 @@ def to_onnx(
 
     model = detector._fitted()
     shape = input_shape(model.form, input_size)
-    thresholds = detector._threshold, detector.mask_threshold_
-    graph = trace(model)
+    if quantize is None:
+        graph, thresholds = trace(model), (detector._threshold, detector.mask_threshold_)
+    else:
+        samples = _images_to_quantize_on(detector, quantize)
+        import_extra("onnxruntime", "quantize")
+        from skad._onnx._int8 import quantized, thresholds_of
+
+        graph = quantized(trace(model), samples)
+        thresholds = thresholds_of(graph, detector, samples)
     add_ends(graph, detector, shape, thresholds[0])
     describe(graph, detector, *thresholds)
     save(graph, path)
+
+
+def _images_to_quantize_on(detector: AutoencoderDetector, X: Any) -> Samples:
+    if not detector._model.scorer.extractor.is_pretrained:
+        raise ValueError(
+            "quantize turns a backbone into int8, but this detector has none. Its own networks "
+            "are small, and rounding would drown their errors. Omit quantize."
+        )
+    if isinstance(X, bool):
+        raise TypeError(f"quantize takes normal images, such as a folder of them, not {X}.")
+    samples = detector._samples(detector._open(X, all_normal=True))
+    if len(samples) < _FEWEST_IMAGES:
+        raise ValueError(f"quantize needs at least {_FEWEST_IMAGES} images, not {len(samples)}.")
+    return samples

@@ -109,6 +109,12 @@ def _export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--input-size", metavar="N|HxW", type=_size, help="take only this size (default: any)"
     )
+    parser.add_argument(
+        "--quantize",
+        metavar="FOLDER",
+        help="run the backbone in int8, set up on these normal images",
+    )
+    _all_normal(parser)
 
 
 def _demo(parser: argparse.ArgumentParser) -> None:

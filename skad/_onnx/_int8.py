@@ -1,0 +1,159 @@
+"""The backbones in int8, by ONNX Runtime's tools, and the thresholds that go with them."""
+
+import copy
+import logging
+import math
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch.nn.functional as F
+from onnxruntime import quantization
+from torch import Tensor
+
+from skad._onnx._file import is_large, save
+from skad._warn import warn
+from skad.detectors import AutoencoderDetector, Reference, Rule, Threshold
+from skad.inputs import Computed, Samples, Subset, read_chunks
+
+_SOME, _FEWEST_UNSEEN = 32, 10
+_BETWEEN_CONVOLUTIONS = ("Relu", "Add", "MaxPool")
+_MOST_NOISE = 0.05  # as a share of the threshold
+
+
+def quantized(model: onnx.ModelProto, samples: Samples) -> onnx.ModelProto:
+    """Only the backbones, since whitening and small differences would magnify the rounding."""
+    backbones: dict[str, list[onnx.NodeProto]] = {}
+    for node in model.graph.node:  # torch notes the module that each comes from
+        scopes = {note.key: note.value for note in node.metadata_props}.get("namespace", "")
+        if found := re.search(r"extractor\.backbones\.\d+\.network", scopes):
+            backbones.setdefault(found[0], []).append(node)
+    inside = {node.name for nodes in backbones.values() for node in nodes}
+    convolutions = [name for nodes in backbones.values() for name in _convolutions(nodes)]
+    with _quietly():
+        if convolutions:
+            model = _with_fixed_ranges(model, convolutions, samples)
+        model = _with_blockwise_products(model, inside)
+    if not convolutions and all(node.op_type != "MatMulNBits" for node in model.graph.node):
+        raise ValueError("This backbone has no layers that int8 would speed up. Omit quantize.")
+    return model
+
+
+def _convolutions(nodes: list[onnx.NodeProto]) -> list[str]:
+    """With what lies between them. The first, on the pixels, would double the error in scores."""
+    first = next((node.input[1] for node in nodes if node.op_type == "Conv"), None)
+    names, outputs = [], set[str]()
+    for node in nodes:
+        is_between = node.op_type in _BETWEEN_CONVOLUTIONS and not outputs.isdisjoint(node.input)
+        if is_between or (node.op_type == "Conv" and node.input[1] != first):
+            names.append(node.name)
+            outputs.update(node.output)
+    return names
+
+
+def _with_fixed_ranges(
+    model: onnx.ModelProto, names: list[str], samples: Samples
+) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory() as folder:
+        quantization.quantize_static(
+            model,
+            path := Path(folder, "int8.onnx"),
+            _Feeds(_some(samples)),
+            op_types_to_quantize=["Conv", *_BETWEEN_CONVOLUTIONS],
+            nodes_to_quantize=names,
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+            use_external_data_format=is_large(model),
+        )
+        return onnx.load(path)
+
+
+def _with_blockwise_products(model: onnx.ModelProto, names: set[str]) -> onnx.ModelProto:
+    """A few of a transformer's values dwarf the rest, so each block of values has its own range."""
+    # Imported here, since the import itself sets up logging.
+    from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+
+    others = [node.name for node in model.graph.node if node.name not in names]
+    # Level 4 rounds the activations too.
+    config = nbits.DefaultWeightOnlyQuantConfig(bits=8, is_symmetric=True, accuracy_level=4)
+    quantizer = nbits.MatMulNBitsQuantizer(model, nodes_to_exclude=others, algo_config=config)
+    quantizer.process()
+    return quantizer.model.model
+
+
+class _Feeds(quantization.CalibrationDataReader):
+    def __init__(self, samples: Samples) -> None:
+        chunks = read_chunks(samples, np.arange(len(samples)))
+        self.images = (image for chunk in chunks for image in chunk.float().split(1))
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        image = next(self.images, None)
+        return None if image is None else {"batch": image.contiguous().numpy()}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """ONNX Runtime's tools would set up the root logger, if it had no handler."""
+    logging.getLogger().addHandler(handler := logging.NullHandler())
+    try:
+        yield
+    finally:
+        logging.getLogger().removeHandler(handler)
+
+
+def thresholds_of(
+    model: onnx.ModelProto, detector: AutoencoderDetector, samples: Samples
+) -> tuple[Threshold, float]:
+    """The threshold on the graph's scores and the one on its maps, from normal `samples`.
+
+    If the detector's rule cannot set them, they move by as much as int8 moves the scores.
+    """
+    fitted, threshold, rule = detector._model, detector._threshold, Rule.of(detector)
+    before, trained = fitted.measure(samples, detector.verbose)
+    unseen = np.flatnonzero(~trained)
+    rate = rule.false_alarm_rate or 1
+    if is_enough := len(unseen) >= _FEWEST_UNSEEN and (len(unseen) + 1) * rate >= 1:
+        samples, before = Subset(samples, unseen), before[unseen]
+    else:
+        samples = Computed(_some(samples), _nudged, samples.shape)
+        before = fitted.measure(samples, detector.verbose)[0]
+    after = _measure(model, samples)
+    if (noise := np.std(after[:, 0] - before[:, 0]) / threshold.upper) > _MOST_NOISE:
+        warn(f"int8 scatters the scores by {noise:.0%} of the threshold. Check the graph's AUC.")
+    if is_enough and _follows(detector, rule):
+        return Reference.of(after, rule, unseen=True)[0].thresholds(rule)
+    shift, on_maps = np.median(after - before, axis=0).tolist()
+    moved = replace(threshold, upper=threshold.upper + shift, mean=threshold.mean + shift)
+    return moved, detector.mask_threshold_ + on_maps
+
+
+def _nudged(images: Tensor) -> Tensor:
+    """Rounding adds far more to a training image's score than to that of the same image, moved."""
+    down, right = (math.ceil(side / 80) for side in images.shape[2:])
+    return F.pad(images.float(), (right, 0, down, 0), mode="replicate")[..., :-down, :-right]
+
+
+def _some(samples: Samples) -> Samples:
+    return Subset(samples, np.arange(0, len(samples), math.ceil(len(samples) / _SOME)))
+
+
+def _follows(detector: AutoencoderDetector, rule: Rule) -> bool:
+    """Whether the threshold is the rule's, and not one that was set by hand or for the best F1."""
+    reference = detector._reference
+    own = Threshold.fit(reference.errors, rule, reference.all_errors)
+    return math.isclose(own.upper, detector.threshold_)
+
+
+def _measure(model: onnx.ModelProto, samples: Samples) -> np.ndarray:
+    """As `Scorer.measure`."""
+    with tempfile.TemporaryDirectory() as folder:
+        save(copy.deepcopy(model), path := Path(folder, "int8.onnx"))
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    outputs = (session.run(None, feed) for feed in _Feeds(samples))
+    return np.array([(scores[0], heat.max()) for scores, heat in outputs], float)
