@@ -111,7 +111,7 @@ def _on_pixels_and_edges(pixels: type[View], form: InputFormat, size: tuple[int,
     # Small images are enlarged, or a few positions would cover all of them.
     zoom = min(max(_EDGE_SIDE / math.sqrt(math.prod(size)), 1), 2)
     edges = edge_backbone(form, [max(zoom * side, 16) for side in size])
-    detail = {"evening": 0.15, "relative": 0.5, "varied_at": (0.013, 0.02), **_DETAIL}
+    detail = {"evening": 0.15, "relative": 0.5, "varied_at": (0.007, 0.014), **_DETAIL}
     return [edges], [
         pixels(shape=whole, in_map=False, floor=_FLOOR, weight=0.02, weight_if_varied=0.85),
         EdgeView(backbone=0, weight=1.0, weight_if_varied=0.15, **detail),
@@ -148,7 +148,7 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
         view.weight, view.weight_if_varied = 1 / len(views), 0.25 / len(views)
     # Of a few small images, the transformer learns more.
     views[0].halved_at = 10 * (len(views) - 1) * _whole_share(size) ** 2
-    views[-1].varied_at = (0.022, 0.036)
+    views[-1].varied_at = (0.028, 0.044)
     return backbones, [
         *views,
         LayoutView(

@@ -56,12 +56,13 @@ class PositionView(View):
             return plan
         return replace(plan, batch_size=plan.batch_size * math.prod(self.shape[1:]))  # of images
 
-    def variety(self, data: TrainingSet) -> float:
+    def variety(self, data: TrainingSet, channels: slice = slice(None)) -> float:
         """How far an image is from the next one, beside how much its positions differ.
 
         The nearest counts, and not the mean, so that a few variants or lightings are no variety.
         """
-        images = (self._inside(x[None]).float() for part in data.chunks(_FEW_IMAGES) for x in part)
+        parts = (part[:, channels].float() for part in data.chunks(_FEW_IMAGES))
+        images = (self._inside(image[None]) for part in parts for image in part)
         shares = data.gather([(rows.mean(0), rows.var(0, correction=0).sum()) for rows in images])
         means, within = map(
             torch.stack, zip(*(pair for own in shares for pair in own), strict=True)
@@ -182,6 +183,11 @@ class EdgeView(PositionView):
     def default_plan(self, sparse: bool) -> Plan:
         plan = super().default_plan(sparse)
         return plan.with_network(latent_dim=256) if sparse else plan
+
+    def variety(self, data: TrainingSet, channels: slice = slice(None)) -> float:
+        """Edges alone also vary with a surface's finish, and colours alone with the light."""
+        colours = slice(data.form.shape[0])
+        return min(super().variety(data), super().variety(data, colours))
 
 
 def _as_precise_as(features: Tensor, device: torch.device) -> torch.autocast:
