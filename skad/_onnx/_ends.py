@@ -37,8 +37,8 @@ def input_shape(form: InputFormat, input_size: tuple[int, int] | None) -> Shape:
 
 def labels_of(detector: AutoencoderDetector) -> np.ndarray:
     """The graph's label of a normal sample, and of an anomaly."""
-    labels = detector.coding_.normal, detector.coding_.anomaly
-    labels = np.array((1, -1) if isinstance(labels[0], str | bytes) else labels)
+    own = detector.coding_.normal, detector.coding_.anomaly
+    labels = np.array((1, -1) if isinstance(own[0], str | bytes) else own)
     return labels.astype(np.float32) if labels.dtype.kind == "f" else labels
 
 

@@ -15,6 +15,7 @@ import onnx
 import onnxruntime
 import torch.nn.functional as F
 from onnxruntime import quantization
+from onnxscript import optimizer
 from torch import Tensor
 
 from skad._onnx._file import is_large, save
@@ -79,12 +80,18 @@ def _with_blockwise_products(model: onnx.ModelProto, names: set[str]) -> onnx.Mo
     # Imported here, since the import itself sets up logging.
     from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 
+    optimizer.fold_constants(model)  # weights that tiles share are still behind a Transpose
     others = [node.name for node in model.graph.node if node.name not in names]
     # Level 4 rounds the activations too.
     config = nbits.DefaultWeightOnlyQuantConfig(bits=8, is_symmetric=True, accuracy_level=4)
     quantizer = nbits.MatMulNBitsQuantizer(model, nodes_to_exclude=others, algo_config=config)
     quantizer.process()
-    return quantizer.model.model
+    model = quantizer.model.model
+    # It has added such weights once for each tile.
+    distinct = {weights.name: weights for weights in model.graph.initializer}
+    del model.graph.initializer[:]
+    model.graph.initializer.extend(distinct.values())
+    return model
 
 
 class _Feeds(quantization.CalibrationDataReader):
