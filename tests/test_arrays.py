@@ -169,7 +169,9 @@ def test_a_scaler_may_take_anomalies_far_out_of_range(scaler):
 
 def test_standardised_digits_are_not_taken_for_0_to_255():
     digits = load_digits().data[:600] * 15  # rarely inked pixels get z-scores of over 20
-    pipeline = make_pipeline(StandardScaler(), detector(image_shape=(8, 8))).fit(digits)
+    pipeline = make_pipeline(StandardScaler(), detector(image_shape=(8, 8), pooling="mean")).fit(
+        digits
+    )
     average = digits.mean(axis=0) + 0.3 * digits.std(axis=0) * np.resize([1, -1], 64)
     assert_array_equal(pipeline.predict(average[None]), 1)
     with pytest.raises(ValueError, match="another scale"):

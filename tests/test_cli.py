@@ -86,7 +86,10 @@ def test_fit_takes_a_tree_when_told_to(capsys):
 def test_fit_groups_by_subfolder():
     shutil.copytree("train", "videos/a")
     shutil.copytree("test/good", "videos/b")
-    assert run(f"fit videos -o g.joblib --group-by-subfolder {QUICK}") == 0
+    assert (
+        run(f"fit videos -o g.joblib --group-by-subfolder --set validation_fraction=0.1 {QUICK}")
+        == 0
+    )
     detector = joblib.load("g.joblib")
     assert detector.error_mean_ == pytest.approx(detector.anomaly_score("videos/b").mean(), 1e-4)
 

@@ -179,10 +179,13 @@ def vectors(n, seed):
 @pytest.mark.parametrize(("copies", "noise"), [(2, 0), (5, 0.05), (3, 0.2)])
 @pytest.mark.parametrize("shape", [(60,), (6, 10)])
 def test_copies_stay_on_one_side(copies, noise, shape):
-    X = vectors(100, 0).repeat(copies, 0) + noise * vectors(100 * copies, 1)
-    X = np.random.default_rng(0).permutation(X).reshape(-1, *shape)
-    detector = CAEDetector(false_alarm_rate=0.05, max_epochs=40, random_state=0).fit(X)
-    assert (detector.predict(vectors(500, 2).reshape(-1, *shape)) == -1).mean() < 0.15
+    rates, new = [], vectors(500, 2).reshape(-1, *shape)
+    for seed in range(10, 13):
+        X = vectors(100, seed).repeat(copies, 0) + noise * vectors(100 * copies, 1)
+        X = np.random.default_rng(0).permutation(X).reshape(-1, *shape)
+        detector = CAEDetector(false_alarm_rate=0.05, max_epochs=40, random_state=seed).fit(X)
+        rates.append((detector.predict(new) == -1).mean())
+    assert np.mean(rates) < 0.12
 
 
 def test_rows_that_recur_by_chance_are_no_copies():

@@ -17,7 +17,7 @@ from skad.training._model import Model
 from skad.training._net import AutoencoderNet
 from skad.training._outliers import far_from_the_rest
 from skad.training._reading import TrainingData
-from skad.training._split import Split, choose_split
+from skad.training._split import Split, choose_split, require_samples
 from skad.training._trainer import Recipe, Trainer
 from skad.views import warn_of_unused
 
@@ -66,6 +66,7 @@ def fit_model(
     device = pick_device(recipe.device, needs_float64=needs_float64, strict=True)
     processes = Processes.join(device)
     processes.check_shares(source, rows, groups)
+    require_samples(len(rows), recipe.false_alarm_rate)  # before any reading
     seed = processes.gather(int(check_random_state(recipe.random_state).randint(2**31)))[0]
 
     with TrainingData(recipe, processes, device) as data:

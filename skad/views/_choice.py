@@ -29,14 +29,8 @@ _UNUSED = {
 }
 # Sides of squares with the largest area that each is given by default.
 _SMALL_SIDE, _PIXEL_SIDE, _EDGE_SIDE, _DINO_SIDE, _RESNET_SIDE = 32, 128, 256, 252, 384
-_BLOCKS = (
-    1,
-    2,
-    3,
-    6,
-    8,
-    9,
-)  # of a transformer's twelve; later ones see the subject, not its details
+# Of a transformer's twelve blocks. The last ones see the subject, and not its details.
+_BLOCKS, _POOLED_BLOCKS = (1, 2, 3, 6, 8, 9), (1, 2, 3, 8, 11, 12)
 _FLOOR = 0.1
 _DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.005, "most_peaks": 12}
 _LONGEST = 8  # times the side of a square of the same area
@@ -112,12 +106,11 @@ def _on_pixels_and_edges(pixels: type[View], form: InputFormat, size: tuple[int,
     zoom = min(max(_EDGE_SIDE / math.sqrt(math.prod(size)), 1), 2)
     edges = edge_backbone(form, [max(zoom * side, 16) for side in size])
     detail = {"evening": 0.15, "relative": 0.5, "varied_at": (0.007, 0.014), **_DETAIL}
+    layout: Any = {"floor": _FLOOR, "weight": 0.2 * _whole_share(size), "weight_if_varied": 0.05}
     return [edges], [
         pixels(shape=whole, in_map=False, floor=_FLOOR, weight=0.02, weight_if_varied=0.85),
         EdgeView(backbone=0, weight=1.0, weight_if_varied=0.15, **detail),
-        LayoutView(
-            backbone=0, floor=_FLOOR, weight=0.2 * _whole_share(size), weight_if_varied=0.05
-        ),
+        LayoutView(backbone=0, **layout),
     ]
 
 
@@ -125,7 +118,7 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
     is_auto = isinstance(params.backbone, str) and params.backbone == "auto"
     if params.pooling == "mean":
         name = DINO if is_auto else params.backbone
-        backbone = load_backbone(name, form, size, (1, 2, 3, 8, 11, 12), pooled=True)
+        backbone = load_backbone(name, form, size, _POOLED_BLOCKS, pooled=True)
         return [backbone], [PooledView(backbone=0)]
     side = math.sqrt(math.prod(size))
     backbones = [load_backbone(RESNET if is_auto else params.backbone, form, size, _BLOCKS)]
@@ -146,21 +139,15 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
         return backbones, views
     for view in views:
         view.weight, view.weight_if_varied = 1 / len(views), 0.25 / len(views)
+    share = _whole_share(size)
     # Of a few small images, the transformer learns more.
-    views[0].halved_at = 10 * (len(views) - 1) * _whole_share(size) ** 2
+    views[0].halved_at = 10 * (len(views) - 1) * share**2
     views[-1].varied_at = (0.028, 0.044)
+    whole: Any = {"floor": _FLOOR, "in_map": False}
     return backbones, [
         *views,
-        LayoutView(
-            backbone=0, floor=_FLOOR, weight=0.18 * _whole_share(size), weight_if_varied=0.05
-        ),
-        PooledView(
-            backbone=at,
-            in_map=False,
-            floor=_FLOOR,
-            weight=0.05 * _whole_share(size),
-            weight_if_varied=0.75,
-        ),
+        LayoutView(backbone=0, weight=0.18 * share, weight_if_varied=0.05, **whole),
+        PooledView(backbone=at, weight=0.05 * share, weight_if_varied=0.75, **whole),
     ]
 
 
