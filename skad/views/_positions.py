@@ -162,7 +162,7 @@ class PositionView(View):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TokenView(PositionView):
-    """A transformer's tokens, which know their neighbours already. Its later blocks are averaged."""
+    """A transformer's tokens, which know their neighbours, averaged over its later blocks."""
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
         tokens = torch.stack([m.movedim(1, -1) for m in maps[len(maps) // 3 :]])
