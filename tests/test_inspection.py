@@ -98,3 +98,10 @@ def test_a_region_of_interest_from_a_file_and_an_empty_one(images, tmp_path):
     assert fits[0].threshold_ == fits[1].threshold_
     with pytest.raises(ValueError, match="zero everywhere"):
         CAEDetector(roi=0 * roi).fit(images)
+
+
+def test_a_flash_outside_the_region_makes_no_outlier(images):
+    roi, flashed = np.arange(24)[:, None] < 12, images.copy()
+    flashed[3, 12:] = 255
+    fits = [CAEDetector(roi=roi, **QUICK).fit(X) for X in (images, flashed)]
+    assert fits[0].threshold_ == fits[1].threshold_

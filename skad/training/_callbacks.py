@@ -18,15 +18,15 @@ class Schedule(Callback):
     """Moves the learning rate and the sparsity with the steps; `done` epochs are over already.
 
     The rate rises to `lr` and falls to zero along a cosine. The sparsity penalty and its ReLU
-    come in by degrees, once the code is of some use.
+    come in by degrees, once the code is of some use. With a `title`, it shows a progress bar.
     """
 
-    def __init__(self, done: int, anneal: bool, verbose: int) -> None:
-        self.done, self.anneal, self.verbose = done, anneal, verbose
+    def __init__(self, done: int, anneal: bool, title: str | None) -> None:
+        self.done, self.anneal, self.title = done, anneal, title
 
     def on_train_begin(self, net: Any, X: Any = None, **kwargs: Any) -> None:
         self.step_, self.total_ = self.done * X.count, net.max_epochs * X.count
-        self.bar_ = progress_bar("Training", "step", self.total_) if self.verbose else None
+        self.bar_ = progress_bar(self.title, "step", self.total_) if self.title else None
 
     def on_epoch_begin(self, net: Any, dataset_train: Any = None, **kwargs: Any) -> None:
         dataset_train.epoch = len(net.history)

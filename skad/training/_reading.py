@@ -29,7 +29,7 @@ from skad.training._copies import fingerprints, thumbnails
 from skad.training._device import runs_in_bfloat16
 from skad.training._distributed import Processes
 from skad.training._model import Model
-from skad.views import Scorer, needs_value_range, pick_views, with_working_size
+from skad.views import Extractor, Scorer, needs_value_range, pick_views, read_roi, with_working_size
 
 _MOST_KEPT = 1000  # images whose every position goes to disk, at up to 5 MB each
 
@@ -54,7 +54,8 @@ class TrainingData(ExitStack):
         rows = rows[self.processes.share]
         self.form = previous.form if previous else self._learn_format(source, rows)
         samples: Samples = Subset(samples_in(source, self.form), rows)
-        batches = self._survey(samples, "Reading" if samples.is_costly else None)
+        roi = previous.scorer.extractor.roi if previous else self.params.roi
+        batches = self._survey(samples, roi, "Reading" if samples.is_costly else None)
         is_surveyed_first = needs_value_range(self.params, self.form)
         if is_surveyed_first:
             [samples] = self._keep(samples, ((batch, [batch]) for batch in batches))
@@ -62,7 +63,7 @@ class TrainingData(ExitStack):
             batches = self._chunks(samples, "Extracting features")
         self._choose(previous)
         lazy = {at for at, view in enumerate(self.scorer.views) if view.reads_few}
-        lazy = lazy if len(samples) > _MOST_KEPT else set()
+        lazy = lazy if len(samples) > _MOST_KEPT and not self.params.contamination else set()
         self.features = self._keep(samples, map(self._with_features, batches), lazy)
         if not is_surveyed_first:
             self._conclude_survey(previous)
@@ -120,13 +121,14 @@ class TrainingData(ExitStack):
         with torch.no_grad():
             return self.scorer.features_of(view, batch.to(self.device)).cpu()
 
-    def _survey(self, samples: Samples, title: str | None) -> Iterator[Tensor]:
+    def _survey(self, samples: Samples, roi: Any, title: str | None) -> Iterator[Tensor]:
         """Yield the samples, and note on the way what is needed of the input itself."""
+        blanking = Extractor(self.form, [], read_roi(roi) if self.form.size else None)
         self._ranges, self._digest, at = [], hashlib.sha256(), 0
         # Filled in place: small arrays that outlive large ones would fragment the heap.
         self.prints = np.empty(len(samples), np.uint32)
         for batch in self._chunks(samples, title):
-            sketches = thumbnails(batch)
+            sketches = thumbnails(blanking(batch)[0])
             if at == 0:
                 self.thumbnails = np.empty((len(samples), sketches.shape[1]), np.float32)
             self.prints[at : at + len(batch)] = fingerprints(batch)

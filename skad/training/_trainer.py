@@ -111,9 +111,10 @@ class Trainer:
         is_scheduled = any(
             isinstance(c[1] if isinstance(c, tuple) else c, LRScheduler) for c in theirs
         )
-        verbose = recipe.verbose if is_final and self.processes.rank == 0 else 0
+        is_shown = recipe.verbose and self.processes.rank == 0
+        title = ("Training" if is_final else "Trial fit") if is_shown else None
         ours = [
-            Schedule(done, self.plans[0].anneal and not is_scheduled, verbose),
+            Schedule(done, self.plans[0].anneal and not is_scheduled, title),
             EpochLoss(self.processes, list(valid_losses[done:])),
         ]
         scorer, network = self.start(used)

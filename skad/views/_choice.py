@@ -84,8 +84,7 @@ def pick_views(params: Parameters, form: InputFormat) -> Scorer:
     else:
         backbones, views = [], [pixels(shape=form.working_shape, pooling=pooling, plain=plain)]
     views += [ContrastView()] * _is_composite(params)
-    roi = None if params.roi is None else read_roi(params.roi)
-    return Scorer(Extractor(form, backbones, roi), views)
+    return Scorer(Extractor(form, backbones, read_roi(params.roi)), views)
 
 
 def needs_value_range(params: Parameters, form: InputFormat) -> bool:

@@ -106,8 +106,10 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, np.ndarray) else repr(value)
 
 
-def read_roi(roi: Any) -> np.ndarray:
+def read_roi(roi: Any) -> np.ndarray | None:
     """The `roi` parameter as a boolean mask."""
+    if roi is None:
+        return None
     if isinstance(roi, str | os.PathLike):
         with Image.open(roi) as image:
             is_lossy, upright = image.format == "JPEG", ImageOps.exif_transpose(image)
