@@ -57,7 +57,9 @@ class Trainer:
         self.processes = self.data.processes
 
     def n_epochs(self, used: np.ndarray) -> int:
-        plan, n = self.plans[0], int(used.sum())
+        """Enough for the view that counts most. Longer, the others learn their images by heart."""
+        weights = [view.weight for view in self.data.scorer.views[: len(self.plans)]]
+        plan, n = self.plans[int(np.argmax(weights))], int(used.sum())
         steps = min(plan.steps, 60 + plan.steps_per_sample * n)
         enough = min(max(round(steps / self._n_batches(used)), 2), plan.most_epochs)
         return int(chosen(self.recipe.max_epochs, enough))

@@ -181,7 +181,7 @@ class EdgeView(PositionView):
         return maps[0]
 
     def default_plan(self, sparse: bool) -> Plan:
-        plan = super().default_plan(sparse)
+        plan = replace(super().default_plan(sparse), steps=240)
         return plan.with_network(latent_dim=256) if sparse else plan
 
     def variety(self, data: TrainingSet, channels: slice = slice(None)) -> float:
