@@ -129,6 +129,11 @@ def sparsity_of(params: Parameters, auto: float = 0.0) -> float:
     return float(chosen(getattr(params, "sparsity", 0), auto))
 
 
+def named_callbacks(callbacks: Any) -> list[tuple[str | None, Any]]:
+    """skorch takes a callback alone, or after its name."""
+    return [item if isinstance(item, tuple) else (None, item) for item in callbacks or ()]
+
+
 Check = tuple[str, Callable[[Any], bool]]
 
 

@@ -15,6 +15,7 @@ from skorch.callbacks import Callback
 from skorch.history import History
 
 from skad._labels import Coding
+from skad._parameters import named_callbacks
 from skad._warn import warn
 from skad.detectors._threshold import Reference, Threshold
 from skad.detectors._version_1 import from_version_1
@@ -69,14 +70,13 @@ def _dump_callbacks(callbacks: Any) -> list[dict[str, Any]] | None:
     """Each as its class's name and its attributes, so that a missing class blocks no file."""
     if callbacks is None:
         return None
-    named = [item if isinstance(item, tuple) else (None, item) for item in callbacks]
     saved = [
         {
             "name": name,
             "class": (type(c).__module__, type(c).__qualname__),
             "state": c.__getstate__(),
         }
-        for name, c in named
+        for name, c in named_callbacks(callbacks)
     ]
     try:
         if b"__main__" in pickle.dumps([entry["state"] for entry in saved]):

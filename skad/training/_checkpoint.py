@@ -14,7 +14,7 @@ import torch
 from skorch.callbacks import Callback, EarlyStopping, LRScheduler
 
 from skad._atomic import atomic_path
-from skad._parameters import Parameters
+from skad._parameters import Parameters, named_callbacks
 from skad.training._callbacks import EpochLoss
 from skad.training._distributed import Processes
 from skad.views import identity_of
@@ -81,7 +81,7 @@ def name_of_fit(params: Parameters, data: Any, seed: int, modules: list[torch.nn
     """A hash of all that decides a fit's training, so that no other takes up its checkpoint."""
     names = {field.name for field in fields(params)} - _NO_EFFECT_ON_TRAINING - {"backbone", "roi"}
     values = {name: getattr(params, name) for name in sorted(names)}
-    values["callbacks"] = [_settings(callback) for callback in params.callbacks or ()]
+    values["callbacks"] = [_settings(callback) for _, callback in named_callbacks(params.callbacks)]
     if isinstance(params.random_state, np.random.RandomState):
         values["random_state"] = seed
     return joblib.hash((type(params).__name__, values, list(map(identity_of, modules)), data))
@@ -89,7 +89,6 @@ def name_of_fit(params: Parameters, data: Any, seed: int, modules: list[torch.nn
 
 def _settings(callback: Any) -> Any:
     """A callback's class and settings, without its files, connections and what it collects."""
-    callback = callback[1] if isinstance(callback, tuple) else callback
     kinds: Any = str | Number | tuple | type | FunctionType
     if type(callback).__module__.startswith("skorch"):
         kinds |= list | dict  # in other callbacks, these are mostly logs

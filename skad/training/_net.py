@@ -10,6 +10,7 @@ from skorch import NeuralNet
 from skorch.callbacks import EarlyStopping, EpochTimer, LRScheduler
 from torch.utils.data import DataLoader
 
+from skad._parameters import named_callbacks
 from skad.training._batches import Batch, Batches
 
 
@@ -106,8 +107,7 @@ def make_net(
 def own_copies(callbacks: Sequence[Any], is_warm: bool) -> list[Any]:
     """Callbacks keep state, the optimiser even, which must not end up in the user's parameters."""
     copies = []
-    for item in callbacks:
-        name, callback = item if isinstance(item, tuple) else (None, item)
+    for name, callback in named_callbacks(callbacks):
         callback = copy.copy(callback)
         if is_warm and isinstance(callback, LRScheduler) and "Plateau" not in str(callback.policy):
             callback.last_epoch = callback.kwargs.get("last_epoch", -1)  # new, like the optimiser

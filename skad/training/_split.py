@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from skorch.callbacks import LoadInitState, LRScheduler, ParamMapper
 
-from skad._parameters import Parameters
+from skad._parameters import Parameters, named_callbacks
 from skad._warn import warn
 from skad.training._copies import linked
 
@@ -120,7 +120,7 @@ def _fraction(params: Parameters) -> float | str:
 
 
 def _callbacks(params: Parameters) -> list[object]:
-    return [cb[1] if isinstance(cb, tuple) else cb for cb in params.callbacks or ()]
+    return [callback for _, callback in named_callbacks(params.callbacks)]
 
 
 def _watches_validation(params: Parameters) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from skorch.callbacks import LRScheduler
 
-from skad._parameters import Parameters, chosen
+from skad._parameters import Parameters, chosen, named_callbacks
 from skad.inputs import Subset, chunk_length
 from skad.nn import Architecture, Autoencoder, Ensemble, Loss, Objective
 from skad.training._batches import Batches, ScaledRows
@@ -110,9 +110,7 @@ class Trainer:
         """Only the final fit is seen by the user's callbacks."""
         recipe, done = self.recipe, checkpoint.n_epochs if checkpoint else 0
         theirs = own_copies(recipe.callbacks or (), bool(history)) if is_final else []
-        is_scheduled = any(
-            isinstance(c[1] if isinstance(c, tuple) else c, LRScheduler) for c in theirs
-        )
+        is_scheduled = any(isinstance(c, LRScheduler) for _, c in named_callbacks(theirs))
         is_shown = recipe.verbose and self.processes.rank == 0
         title = ("Training" if is_final else "Trial fit") if is_shown else None
         ours = [
