@@ -36,7 +36,7 @@ def measure(data: Path, name: str, pooling: str, most: int | None) -> list[Row]:
     runs, extractor = {}, detector._model.scorer.extractor
     # Float32 is how the same detector scores on a processor without bfloat16.
     for method, in_bfloat16 in (("detector, float32", False), ("detector", extractor.in_bfloat16)):
-        extractor.in_bfloat16 = in_bfloat16
+        extractor.use_bfloat16(in_bfloat16)
         scores, seconds = timed(detector.anomaly_score, files)
         runs[method] = scores, detector.is_anomalous(scores), seconds
 

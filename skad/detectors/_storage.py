@@ -136,7 +136,7 @@ def _load_model(detector: Recipe, saved: dict[str, Any]) -> Model:
     # Without `memory`: a deployed detector should not fill a cache with all that it sees.
     extractor = Extractor(form, backbones, saved["roi"]).to(device)
     extractor.precision = saved["precision"]
-    extractor.in_bfloat16 = runs_in_bfloat16(extractor, device)
+    extractor.use_bfloat16(runs_in_bfloat16(extractor, device))
     views, networks = [_load_view(view, device) for view in saved["views"]], []
     for view, stored in zip(views, saved["networks"], strict=False):
         architecture = Architecture(**stored["architecture"])

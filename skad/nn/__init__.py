@@ -11,7 +11,7 @@ from skad.nn._dictionary import Dictionary, has_gaps
 from skad.nn._edges import EdgeFilters
 from skad.nn._fold import fold
 from skad.nn._loss import Loss, Objective
-from skad.nn._maps import blur, halve, rescale, stack
+from skad.nn._maps import blur, greyscale, halve, rescale, stack
 from skad.nn._scaler import Moments, Scaler
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "blur",
     "fold",
     "fold_acb",
+    "greyscale",
     "halve",
     "has_gaps",
     "pick",

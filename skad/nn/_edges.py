@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from skad.nn._maps import halve, rescale
+from skad.nn._maps import greyscale, halve, rescale
 
 _SCALES, _CELL = 4, 4
 
@@ -24,7 +24,7 @@ class EdgeFilters(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         colour = F.avg_pool2d(images, _CELL)
-        grey, maps = images.mean(1, keepdim=True), [colour / 2]
+        grey, maps = greyscale(images)[:, None], [colour / 2]
         for scale in range(_SCALES):
             responses = F.conv2d(F.pad(grey, (1, 1, 1, 1), mode="replicate"), self.kernels)
             responses = responses.contiguous(memory_format=torch.channels_last)

@@ -90,7 +90,7 @@ class TrainingData(ExitStack):
             self.scorer = pick_views(self.params, self.form)
         extractor = self.scorer.extractor.to(self.device)
         extractor.precision = extractor.precision if previous else self.params.precision
-        extractor.in_bfloat16 = runs_in_bfloat16(extractor, self.device)
+        extractor.use_bfloat16(runs_in_bfloat16(extractor, self.device))
         extractor.cache_in(self.params.memory)
 
     def _with_features(self, batch: Tensor) -> tuple[Tensor, list[Tensor]]:

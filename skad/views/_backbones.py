@@ -7,15 +7,19 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 from skad._extras import import_extra
 from skad.inputs import InputFormat
 from skad.nn import Backbone, BackboneSpec, EdgeFilters
+
+RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_reg4_dinov2.lvd142m"
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _LONGEST_TILE = {"convolutional": 1024, "transformer": 448}
@@ -61,10 +65,12 @@ def load_backbone(
         arguments=arguments,
         layers=tuple(layers),
     )
-    # Built as a saved detector will build it, so that one that would not open fails here.
-    backbone = rebuild_backbone(spec, None)
-    backbone.network.load_state_dict(_Tapped(model, spec).state_dict())
-    return _checked(backbone, form)
+    network: nn.Module = _Tapped(model, spec)
+    if choice not in (RESNET, DINO):
+        # Built as a saved detector will build it, so that one that would not open fails here.
+        weights, network = network.state_dict(), rebuild_backbone(spec, None).network
+        network.load_state_dict(weights)
+    return _checked(Backbone(network, spec), form)
 
 
 def edge_backbone(form: InputFormat, size: Sequence[float]) -> Backbone:
@@ -81,8 +87,30 @@ def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None) -> Backbone:
         return Backbone(copy.deepcopy(module).cpu().float(), spec)
     if not spec.is_timm:
         return Backbone(EdgeFilters(), spec)
-    network = _Tapped(_create(spec.architecture, **spec.arguments), spec)
-    return Backbone(network.to(memory_format=torch.channels_last), spec)  # type: ignore[call-overload]
+    return Backbone(_Tapped(_create(spec.architecture, **spec.arguments), spec), spec)
+
+
+def for_bfloat16(backbone: Backbone) -> Backbone:
+    """The same under autocast, with the work that each call would repeat done once."""
+    if not backbone.spec.is_timm:
+        return backbone
+    timm, backbone = import_extra("timm", "backbone"), copy.deepcopy(backbone)
+    is_resnet = type(backbone.network.model) is timm.models.ResNet  # whose layers run in order
+    module: Any
+    for module in list(backbone.modules()):
+        for (first, conv), (second, norm) in pairwise(list(module.named_children())):
+            if is_resnet and (type(conv), type(norm)) == (nn.Conv2d, nn.BatchNorm2d):
+                setattr(module, first, fuse_conv_bn_eval(conv, norm))
+                setattr(module, second, nn.Identity())
+    is_cpu = next(backbone.parameters()).is_cpu
+    for module in backbone.modules():
+        if type(module) is nn.Conv2d:
+            module.to(torch.bfloat16, memory_format=torch.channels_last)
+        elif type(module) is nn.Linear:
+            module.weight.data = module.weight.T.contiguous().T.bfloat16()  # multiplies faster
+        elif is_cpu and hasattr(module, "fused_attn"):
+            module.fused_attn = False  # the fused kernel takes twice as long there
+    return backbone
 
 
 def _own_module(module: nn.Module, form: InputFormat, size: Sequence[float]) -> Backbone:
@@ -188,7 +216,7 @@ class _Tapped(nn.Module):
             with _CREATING, torch.random.fork_rng(devices=[]):
                 model.set_input_size(img_size=spec.tile)
         model.prune_intermediate_layers(list(spec.layers), prune_norm=True, prune_head=True)
-        self.model: Any = model
+        self.model: Any = model.to(memory_format=torch.channels_last)
         self.layers = list(spec.layers)
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:

@@ -8,7 +8,7 @@ from skad._parameters import Parameters, sparsity_of
 from skad._warn import warn
 from skad.inputs import InputFormat
 from skad.nn import Backbone
-from skad.views._backbones import edge_backbone, load_backbone
+from skad.views._backbones import DINO, RESNET, edge_backbone, load_backbone
 from skad.views._contrast import ContrastView
 from skad.views._extractor import Extractor, read_roi
 from skad.views._layout import LayoutView
@@ -18,8 +18,6 @@ from skad.views._positions import EdgeView, PositionView, TokenView
 from skad.views._scorer import Scorer
 from skad.views._table import DictionaryView, TableView, locality
 from skad.views._view import Plan, View
-
-RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_reg4_dinov2.lvd142m"
 
 _UNUSED = {
     "asymmetric": "There is no kernel to make asymmetric in {0}, so the network is dense. "

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from skad._parameters import Parameters
-from skad.nn import Scaler, halve
+from skad.nn import Scaler, greyscale, halve
 from skad.views._view import Plan, TrainingSet, View
 
 _SCALES = 5
@@ -30,7 +30,7 @@ class ContrastView(View):
     unused = ("memory", "error", "asymmetric")
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        grey, energies = x.float().mean(1), list[Tensor]()
+        grey, energies = greyscale(x), list[Tensor]()
         for _ in range(_SCALES):
             if max(grey.shape[1:]) >= 4 or not energies:
                 across, down = grey[..., 1:] - grey[..., :-1], grey[:, 1:] - grey[:, :-1]

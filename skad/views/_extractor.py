@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from skad.inputs import InputFormat
 from skad.nn import Backbone, EdgeFilters, rescale
+from skad.views._backbones import for_bfloat16
 
 
 class Extractor(nn.Module):
@@ -27,7 +28,8 @@ class Extractor(nn.Module):
         super().__init__()
         self.backbones: Any = nn.ModuleList(backbones)
         self.roi, self.inside = roi, None
-        self.precision, self.in_bfloat16, self._store = "float32", False, None
+        self.precision, self._store = "float32", None
+        self._rounded: list[Backbone] = []  # a plain list, so that only the originals are saved
         if roi is not None:
             self.inside = _untouched(roi, form)
 
@@ -36,9 +38,17 @@ class Extractor(nn.Module):
         """Whether it has a backbone other than the edge filters."""
         return any(not isinstance(backbone.network, EdgeFilters) for backbone in self.backbones)
 
+    @property
+    def in_bfloat16(self) -> bool:
+        return bool(self._rounded)
+
+    def use_bfloat16(self, wanted: bool) -> None:
+        """To be called once it is on its device."""
+        self._rounded = list(map(for_bfloat16, self.backbones)) if wanted else []
+
     def copy(self) -> "Extractor":
-        """One that can move to another device. It has no cache."""
-        return copy.deepcopy(self, {id(self._store): None})
+        """One that can move to another device. It is in float32, and has no cache."""
+        return copy.deepcopy(self, {id(self._store): None, id(self._rounded): []})
 
     def cache_in(self, memory: Any) -> None:
         self._store = None
@@ -67,7 +77,7 @@ class Extractor(nn.Module):
         with torch.autocast(x.device.type, dtype) if self.in_bfloat16 else nullcontext():
             return [
                 [m.to(dtype) for m in backbone(x)] if only in (None, at) else []
-                for at, backbone in enumerate(self.backbones)
+                for at, backbone in enumerate(self._rounded or self.backbones)
             ]
 
     def _cached(self, image: Tensor) -> list[list[Tensor]]:

@@ -90,9 +90,7 @@ class Scorer(nn.Module):
 
     def for_export(self) -> "Scorer":
         """A copy on the CPU, in float32 and without a cache."""
-        extractor = self.extractor.copy()
-        extractor.in_bfloat16 = False
-        return Scorer(extractor, copy.deepcopy(self.views)).cpu()
+        return Scorer(self.extractor.copy(), copy.deepcopy(self.views)).cpu()
 
     def _features(self, x: Tensor, maps: list[list[Tensor]]) -> list[Tensor]:
         return [view.features(x, _maps_of(view, maps)) for view in self.views]
