@@ -42,13 +42,6 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
                 scratch.unlink()
 
 
-def check_writable(folder: str | os.PathLike[str]) -> None:
-    """Try once to create a file. On Windows, `os.access` ignores ACLs and `tempfile` retries."""
-    probe = Path(folder, f".{uuid.uuid4().hex}")
-    probe.touch(exist_ok=False)
-    probe.unlink()
-
-
 @contextmanager
 def _exit_on_sigterm() -> Iterator[None]:
     """By default, SIGTERM ends Python without running `finally`. A user's handler is left alone."""

@@ -53,7 +53,7 @@ def _load(function: str) -> Callable[..., int | None]:
     # Garbage collection over torch's modules would take a fifth of that time, and slow the exit.
     gc.disable()
     try:
-        return resolve_name(f"skad.cli.{function}")
+        return resolve_name(function)
     finally:
         gc.freeze()
         gc.enable()

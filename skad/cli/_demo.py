@@ -12,7 +12,7 @@ from skad.cli._results import Results, share
 from skad.detectors import ACBAutoencoder, MultiHypothesisAE, SparseCAEDetector
 
 
-def run(args: Namespace) -> None:
+def demo(args: Namespace) -> None:
     check_output(args.report)
     digits = load_digits()
     train, test = train_test_split(
@@ -26,12 +26,10 @@ def run(args: Namespace) -> None:
     runs = []
     for model in (SparseCAEDetector, ACBAutoencoder, MultiHypothesisAE):
         detector = model(random_state=0).fit(zeros)
-        results = Results(
-            detector, unseen, names, detector.anomaly_score(unseen), classes, "digit 0"
-        )
-        alarms, detections = (
-            share(results.flags[r]) for r in (results.is_normal, results.is_anomaly)
-        )
+        scores = detector.anomaly_score(unseen)
+        results = Results(detector, unseen, names, scores, classes, normal="digit 0")
+        alarms = share(results.flags[results.is_normal])
+        detections = share(results.flags[results.is_anomaly])
         print(f"{model.__name__:<20}{results.auc:>6.3f}{alarms:>20}{detections:>20}", flush=True)
         runs.append(results)
     write_report(runs[0], "scikit-learn's digits", args.report)

@@ -15,8 +15,8 @@ _HEAT = np.array(
 )
 HEAT_GRADIENT = ", ".join(f"rgb({red} {green} {blue})" for red, green, blue in _HEAT)
 
-_TINY = 64
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 860, 30, 200
+_LARGEST_PNG = 64
+_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 860, 30, 200  # of the histogram's axes
 
 
 def figure(shown: Preview, top: float, caption: str) -> str:
@@ -43,7 +43,7 @@ def _heat_colours(errors: np.ndarray, top: float) -> np.ndarray:
 
 def _image_tag(pixels: np.ndarray, alt: str) -> str:
     # JPEG keeps photographs small, but would smear an image whose every pixel shows.
-    kind = "png" if max(pixels.shape[:2]) <= _TINY else "jpeg"
+    kind = "png" if max(pixels.shape[:2]) <= _LARGEST_PNG else "jpeg"
     encoded = io.BytesIO()
     Image.fromarray(pixels).save(encoded, kind, quality=85)
     data = base64.b64encode(encoded.getvalue()).decode()
@@ -72,7 +72,7 @@ def histogram(groups: Mapping[str, np.ndarray], thresholds: Sequence[float]) -> 
         shapes.append(_text(x, _TOP - 14, f"{bound:.4g}", anchor if thresholds[1:] else "middle"))
     for x, edge in zip(xs[::5], edges[::5], strict=True):
         shapes.append(_text(x, _BOTTOM + 18, f"{edge:.3g}"))
-    title = "Anomaly score" + " (logarithmic)" * is_logarithmic
+    title = "Anomaly score (logarithmic)" if is_logarithmic else "Anomaly score"
     shapes.append(_text((_LEFT + _RIGHT) / 2, _BOTTOM + 40, title))
     shapes.append(_text(_LEFT - 6, _TOP + 5, f"{tallest:.0%}", "end"))
     shapes.append(_text(_LEFT - 6, _BOTTOM, "0%", "end"))

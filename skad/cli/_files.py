@@ -1,23 +1,13 @@
 """The files that commands read and write."""
 
 import os
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 import joblib
 
-from skad._atomic import atomic_path, check_writable
 from skad.detectors import AutoencoderDetector
-from skad.inputs import list_images, require_one_folder
-
-
-def normal_images(folder: str, all_normal: bool) -> list[str]:
-    """A tree of folders usually means classes or masks, so the user has to vouch for one."""
-    paths = list_images(folder)
-    if not all_normal:
-        remedy = "Name the folder of normal images, or add --all-normal if all are normal."
-        require_one_folder(folder, paths, remedy)
-    return paths
 
 
 def subfolders(paths: Sequence[str], folder: str, depth: int = 1) -> list[str]:
@@ -36,8 +26,11 @@ def check_output(output: str, inputs: Sequence[str] = ()) -> None:
             raise ValueError(f"Cannot write {output!r}: it is also an input.")
         if not os.access(target, os.W_OK):
             raise ValueError(f"Cannot write {output!r}: it is read-only.")
+    # A real attempt: on Windows, `os.access` ignores ACLs and `tempfile` retries.
+    probe = target.with_name(f".{uuid.uuid4().hex}")
     try:
-        check_writable(target.parent)
+        probe.touch(exist_ok=False)
+        probe.unlink()
     except OSError as error:
         raise ValueError(f"Cannot write {output!r}: {error.strerror}.") from error
 
@@ -55,9 +48,3 @@ def load_detector(path: str) -> AutoencoderDetector:
     if not detector.__sklearn_is_fitted__():
         raise ValueError(f"The detector in {path!r} has not been fitted.")
     return detector
-
-
-def save_detector(detector: AutoencoderDetector, path: str) -> None:
-    with atomic_path(path) as scratch:
-        # The progress bars were for this command, not for the program that loads the file.
-        joblib.dump(detector.set_params(verbose=0), scratch)

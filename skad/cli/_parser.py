@@ -33,16 +33,15 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="skad", description="Find anomalous images with an autoencoder.")
     parser.add_argument("--version", action="version", version=f"skad {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, add_options, summary in [
-        ("fit", _fit, "Train a detector on a folder of normal images."),
-        ("score", _score, "Score images, into a CSV file and a report."),
-        ("calibrate", _calibrate, "Set a detector's threshold again, without training."),
-        ("export", _export, "Write a detector as an ONNX graph."),
-        ("demo", _demo, "Try three detectors on scikit-learn's digits, with no download."),
+    for name, module, add_options, summary in [
+        ("fit", "_fit", _fit, "Train a detector on a folder of normal images."),
+        ("score", "_score", _score, "Score images, into a CSV file and a report."),
+        ("calibrate", "_fit", _calibrate, "Set a detector's threshold again, without training."),
+        ("export", "_fit", _export, "Write a detector as an ONNX graph."),
+        ("demo", "_demo", _demo, "Try three detectors on scikit-learn's digits, with no download."),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
-        function = f"_fit:{name}" if name in ("fit", "calibrate") else f"_{name}:run"
-        command.set_defaults(function=function, params={})
+        command.set_defaults(function=f"skad.cli.{module}:{name}", params={})
         add_options(command)
         command.add_argument("--traceback", action="store_true", help="show errors in full")
     return parser
@@ -68,7 +67,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     _parameter(group, "--epochs", "passes over the images", "N", type=int, dest="max_epochs")
     _parameter(group, "--seed", "makes the fit repeatable", "N", type=int, dest="random_state")
     _parameter(group, "--set", "any other parameter; repeatable", "NAME=VALUE", type=_setting)
-    _threshold(parser)
+    _threshold_rules(parser)
 
 
 def _score(parser: argparse.ArgumentParser) -> None:
@@ -96,7 +95,7 @@ def _calibrate(parser: argparse.ArgumentParser) -> None:
     _output(parser, "calibrated.joblib")
     _all_normal(parser)
     _quiet(parser)
-    rules = _threshold(parser)
+    rules = _threshold_rules(parser)
     rules.add_argument(
         "--anomalies", metavar="FOLDER", help="take the best F1 on these and the normal images"
     )
@@ -123,7 +122,7 @@ def _demo(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _threshold(parser: argparse.ArgumentParser) -> Any:
+def _threshold_rules(parser: argparse.ArgumentParser) -> Any:
     """Returns the group of rules, of which only one may be given."""
     group = parser.add_argument_group("threshold")
     _parameter(group, "--tail", "upper (default), or both to flag low errors too", "{upper,both}")

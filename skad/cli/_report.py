@@ -28,7 +28,7 @@ def write_report(results: Results, title: str, output: str) -> None:
         rows = worst_rows(results.detector, results.scores, _MOST_IMAGES)
         sections.append(f"<h2>Worst images</h2>{_gallery(results, rows)}")
     page = Template(files("skad.cli").joinpath("report.html").read_text("utf-8")).substitute(
-        title=_text(title),
+        title=_escape(title),
         headline=results.headline,
         summary=_summary(results),
         sections="\n".join(sections),
@@ -53,7 +53,7 @@ def _unreadable(results: Results) -> str:
     if not results.unreadable:
         return ""
     items = "".join(
-        f"<li><code>{_text(name)}</code>: {_text(reason)}</li>"
+        f"<li><code>{_escape(name)}</code>: {_escape(reason)}</li>"
         for name, reason in islice(results.unreadable.items(), _MOST_UNREADABLE)
     )
     return (
@@ -80,7 +80,7 @@ def _classes(results: Results) -> str:
     if len(sizes) < 2:
         return ""
     shown = sorted(sizes, key=lambda name: (name != results.normal, -sizes[name]))[:_MOST_CLASSES]
-    header = ["Class", "Images", "Flagged", "Share"] + ["AUC"] * bool(results.normal)
+    header = ["Class", "Images", "Flagged", "Share"] + (["AUC"] if results.normal else [])
     rows = [_row("th", header)]
     for name in sorted(shown, key=lambda name: (name != results.normal, name)):
         members = results.in_class(name)
@@ -94,6 +94,7 @@ def _classes(results: Results) -> str:
 def _thresholds(results: Results) -> str:
     """The threshold in use, one for each of some false-alarm rates, and one that misses nothing."""
     detector = results.detector
+    # The value of `threshold_` below which each image is flagged, with one tail or two.
     levels = deviation(detector, results.scores) + (detector.threshold_ + detector.offset_)
     normal, anomalies = np.sort(levels[results.is_normal])[::-1], levels[results.is_anomaly]
     steps = np.unique([0, *levels[results.is_scored], 2 * np.nanmax(levels)])
@@ -142,11 +143,11 @@ def _gallery(results: Results, rows: np.ndarray) -> str:
     top = max(float(p.heat[np.isfinite(p.heat)].max(initial=0)) for p in previews)
     figures = []
     for row, shown in zip(rows, previews, strict=True):
-        regions = f", {shown.n_regions:,} region{'s' * (shown.n_regions != 1)}"
+        regions = f", {shown.n_regions:,} region{'' if shown.n_regions == 1 else 's'}"
         verdict = f"<b>Flagged</b>{regions}" if results.flags[row] else "Not flagged"
-        name = f"<code>{_text(results.names[row])}</code>"
+        name = f"<code>{_escape(results.names[row])}</code>"
         figures.append(figure(shown, top, f"{verdict}, score {results.scores[row]:.4g}<br>{name}"))
-    keys = '<span class="key region"></span>region ' * bool(results.flags[rows].any())
+    keys = '<span class="key region"></span>region ' if results.flags[rows].any() else ""
     if any(shown.outside.any() for shown in previews):
         keys += '<span class="key left-out"></span>left out by the region of interest'
     return (
@@ -156,12 +157,12 @@ def _gallery(results: Results, rows: np.ndarray) -> str:
 
 
 def _row(tag: str, cells: list[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>"
+    return f"<tr>{''.join(f'<{tag}>{_escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
 
 def _more(count: int) -> str:
     return f'<p class="note">And {count:,} more, in the CSV file.</p>' if count > 0 else ""
 
 
-def _text(name: str) -> str:
+def _escape(name: str) -> str:
     return html.escape(printable(name))

@@ -21,7 +21,7 @@ from skad.cli._files import check_output, load_detector, subfolders
 from skad.cli._report import write_report
 from skad.cli._results import Results
 from skad.detectors import AutoencoderDetector, Inspection
-from skad.inputs import Pictures, UnreadableImageError, open_input
+from skad.inputs import UnreadableImageError, open_input, read_header
 
 _SOME_UNREADABLE = 3
 _MOST_WARNINGS = 10
@@ -29,7 +29,7 @@ _CHUNK_PIXELS, _CHUNK_IMAGES = 2**24, 256
 _FORMULA_STARTS = tuple("=+-@\t\r\n ")
 
 
-def run(args: Namespace) -> int:
+def score(args: Namespace) -> int:
     detector = load_detector(args.detector).set_params(verbose=int(not args.quiet))
     paths, root = _images(args.inputs)
     normal = args.normal and _normal_class(args.normal, root)
@@ -44,19 +44,19 @@ def run(args: Namespace) -> int:
 
     unreadable: dict[str, str] = {}
 
-    def note(error: UnreadableImageError) -> None:
+    def note_unreadable(error: UnreadableImageError) -> None:
         unreadable[error.path] = error.reason  # the error itself would keep its pixels alive
         if len(unreadable) <= _MOST_WARNINGS:
             say("warning", error)
 
     if masks or args.regions:
-        scores = _inspect(detector, paths, masks, args.regions, note)
+        scores = _inspect(detector, paths, masks, args.regions, note_unreadable)
     else:
-        scores = detector.anomaly_score(paths, on_unreadable=note)
+        scores = detector.anomaly_score(paths, on_unreadable=note_unreadable)
     results = Results(detector, paths, paths, scores, classes, normal, unreadable)
     _write_csv(results, args.output)  # first, so that it outlasts a report that fails
     if args.report:
-        more = f" and {len(args.inputs) - 1:,} more" * (len(args.inputs) > 1)
+        more = f" and {len(args.inputs) - 1:,} more" if len(args.inputs) > 1 else ""
         write_report(results, args.inputs[0] + more, args.report)
     if not args.quiet:
         auc = "" if math.isnan(results.auc) else f" AUC {results.auc:.3f}."
@@ -95,7 +95,7 @@ def _check_outputs(args: Namespace, paths: list[str], masks: dict[str, str]) -> 
     named = {option: path for option, path in named.items() if path is not None}
     for option in named.keys() - {"--masks"}:
         check_output(named[option], [args.detector, *paths])
-    uses = list(named.items())
+    uses = list(named.items())  # no file may have two
     if masks:
         for folder in filter(os.path.isdir, args.inputs):
             if Path(os.path.realpath(args.masks)).is_relative_to(os.path.realpath(folder)):
@@ -149,7 +149,7 @@ def _chunks(paths: list[str], working_pixels: int) -> Iterator[list[str]]:
     total = 0
     for path in paths:
         try:
-            pixels = math.prod(Pictures([path]).headers(np.arange(1), None)[0][:2])
+            pixels = math.prod(read_header(path)[:2])
         except UnreadableImageError:  # `inspect` reports it
             pixels = 0
         pixels = max(pixels, working_pixels, _CHUNK_PIXELS // _CHUNK_IMAGES)

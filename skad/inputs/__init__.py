@@ -4,8 +4,8 @@
 `samples_in` reads any later input in that format.
 """
 
-from skad.inputs._decode import UnreadableImageError
-from skad.inputs._folders import list_images, require_one_folder
+from skad.inputs._decode import UnreadableImageError, read_header
+from skad.inputs._folders import list_images, list_one_folder
 from skad.inputs._format import InputFormat
 from skad.inputs._open import is_table, open_input
 from skad.inputs._pictures import Pictures
@@ -40,11 +40,12 @@ __all__ = [
     "chunk_length",
     "is_table",
     "list_images",
+    "list_one_folder",
     "open_input",
     "progress_bar",
     "read_chunks",
+    "read_header",
     "refuse_sensor_windows",
-    "require_one_folder",
     "resize",
     "samples_in",
 ]

@@ -1,15 +1,17 @@
 """Opening image files at their full depth.
 
 Pillow cuts colour to 8 bits and misreads signed and floating-point TIFFs, so tifffile and
-imagecodecs decode those. Both are imported only when a file needs them.
+imagecodecs decode those.
 """
 
 import re
 from collections.abc import Callable
 from typing import IO, NamedTuple
 
+import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
 SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
@@ -47,11 +49,14 @@ def open_file(file: IO[bytes], at_least: tuple[int, int] | None = None) -> Opene
     opened = open_pil(image)
     if at_least and image.format in ("JPEG", "MPO"):
         image.draft(None, at_least if opened.orientation(False) in SIDEWAYS else at_least[::-1])
+    # In a PNG, bytes 24 and 25 are the bit depth and the colour type.
     if image.format == "PNG" and start[24] == 16 and image.mode in ("RGB", "RGBA"):
         channels = 3 if start[25] & 2 else 1  # Pillow calls 16-bit grey with alpha RGBA
-        return opened._replace(channels=channels, white=65535, read=lambda: _decode(file, "png"))
+        return opened._replace(
+            channels=channels, white=65535, read=lambda: imagecodecs.png_decode(_contents(file))
+        )
     if image.format == "JPEG2000" and image.mode != "CMYK":
-        return _deepen_jpeg2000(opened, file)
+        return _deepen_jpeg2000(opened, _contents(file))
     if image.format == "PPM" and image.mode in ("I", "RGB"):
         return _deepen_ppm(opened, _contents(file))
     return opened
@@ -82,8 +87,6 @@ def open_pil(image: Image.Image) -> Opened:
 
 
 def _open_tiff(file: IO[bytes]) -> Opened:
-    from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
-
     pages = [page.aspage() for page in TiffFile(file).pages]
     if not pages:
         raise UnidentifiedImageError
@@ -126,14 +129,13 @@ def _open_tiff(file: IO[bytes]) -> Opened:
     return Opened(size, channels, white, has_alpha, read, lambda _: turn, is_premultiplied)
 
 
-def _deepen_jpeg2000(opened: Opened, file: IO[bytes]) -> Opened:
-    data = _contents(file)
+def _deepen_jpeg2000(opened: Opened, data: bytes) -> Opened:
     # The first component's entry in the SIZ segment: a sign bit, then the depth minus one.
     is_signed, top_bit = divmod(data[data.index(b"\xff\x4f\xff\x51") + 42], 128)
     if top_bit < 8 and not is_signed:
         return opened
     white = None if is_signed or top_bit > 15 else 2 ** (top_bit + 1) - 1
-    return opened._replace(white=white, read=lambda: _decode(file, "jpeg2k"))
+    return opened._replace(white=white, read=lambda: imagecodecs.jpeg2k_decode(data))
 
 
 def _deepen_ppm(opened: Opened, data: bytes) -> Opened:
@@ -153,12 +155,6 @@ def _deepen_ppm(opened: Opened, data: bytes) -> Opened:
         return values[:count].reshape(*opened.size, -1)
 
     return opened._replace(white=int(header[1]), read=read)
-
-
-def _decode(file: IO[bytes], codec: str) -> np.ndarray:
-    import imagecodecs
-
-    return getattr(imagecodecs, f"{codec}_decode")(_contents(file))
 
 
 def _contents(file: IO[bytes]) -> bytes:

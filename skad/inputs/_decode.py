@@ -4,10 +4,10 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from skad.inputs._codecs import SIDEWAYS, Opened, open_file, open_pil
 
@@ -37,12 +37,6 @@ class Header(NamedTuple):
     is_white_cutout: bool | None = None  # None if nothing is transparent, or it was not examined
 
 
-class Decoded(NamedTuple):
-    pixels: np.ndarray  # upright, (height, width, channels)
-    white: int | None
-    size: tuple[int, int]  # upright and as stored, even if the pixels are reduced
-
-
 class Encoded(NamedTuple):
     """The file behind a PIL image that is not yet loaded."""
 
@@ -59,17 +53,16 @@ def name_of(picture: Picture) -> str:
     return picture.name if isinstance(picture, Encoded) else str(os.fspath(picture))
 
 
-def detach(image: Image.Image) -> Picture:
-    """What to decode in place of a user's image, which would stay in memory once loaded."""
-    file = getattr(image, "fp", None)
-    if not getattr(image, "tile", None):
+def detach(image: Any) -> Any:
+    """The file of a user's unloaded PIL image, which would stay in memory once it was loaded."""
+    if not isinstance(image, ImageFile.ImageFile) or not image.tile:  # nothing is left to load
         return image
-    if file is None or getattr(file, "closed", False):
+    if image.fp is None or getattr(image.fp, "closed", False):
         raise UnreadableImageError(name_of(image), "it was closed before it was loaded")
     if image.tell() or getattr(image, "is_animated", False):
         return image  # the user has chosen a frame, which the file does not record
-    file.seek(0)
-    data = file.read()
+    image.fp.seek(0)
+    data = image.fp.read()
     if image.format == "JPEG":
         stored = Image.open(io.BytesIO(data))
         if (stored.size, stored.mode) != (image.size, image.mode):
@@ -77,7 +70,7 @@ def detach(image: Image.Image) -> Picture:
     return Encoded(name_of(image), data)
 
 
-def read_header(picture: Picture, examine_alpha: bool) -> Header:
+def read_header(picture: Picture, examine_alpha: bool = False) -> Header:
     """With `examine_alpha`, an image that may be transparent is decoded."""
     with _opened(picture) as image:
         is_white = None
@@ -86,12 +79,17 @@ def read_header(picture: Picture, examine_alpha: bool) -> Header:
             visible = pixels[pixels[..., -1] > 0, :-1]
             if len(visible) and pixels[..., -1].min() < image.white:
                 is_white = bool(np.median(visible.min(axis=1)) > 0.9 * image.white)
-        height, width = image.size[:: -1 if image.orientation(False) in SIDEWAYS else 1]
+        height, width = image.size[::-1] if image.orientation(False) in SIDEWAYS else image.size
         return Header(height, width, image.channels, image.white, is_white)
 
 
-def decode(picture: Picture, at_least: tuple[int, int], background: float) -> Decoded:
-    """A JPEG given by its path may come out reduced, but not below `at_least`."""
+def decode(
+    picture: Picture, at_least: tuple[int, int], background: float
+) -> tuple[np.ndarray, Header]:
+    """`(height, width, channels)` pixels, and the full image's header.
+
+    A JPEG given by its path may come out reduced, but not below `at_least`.
+    """
     with _opened(picture, at_least if isinstance(picture, str | os.PathLike) else None) as image:
         pixels, size = np.atleast_3d(image.read()), image.size
         if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
@@ -103,7 +101,7 @@ def decode(picture: Picture, at_least: tuple[int, int], background: float) -> De
             pixels, size = pixels.swapaxes(0, 1), size[::-1]
         if orientation in _FLIPS:
             pixels = np.flip(pixels, _FLIPS[orientation]).copy()
-    return Decoded(pixels, image.white, size)
+    return pixels, Header(*size, image.channels, image.white)
 
 
 def _composite(pixels: np.ndarray, image: Opened, background: float) -> np.ndarray:

@@ -82,8 +82,9 @@ def _may_be_image(path: str) -> bool:
     return not start.startswith(_NOT_IMAGE_STARTS) and bool(_NOT_TEXT.search(start))
 
 
-def require_one_folder(root: StrPath, paths: list[str], remedy: str) -> None:
-    """Refuse to take a tree of folders, which usually means classes or masks, as all normal."""
+def list_one_folder(root: StrPath, remedy: str) -> list[str]:
+    """As `list_images`, but refuse a tree of folders, which usually means classes or masks."""
+    paths = list_images(root)
     folders = sorted({os.path.dirname(path) for path in paths})
     if len(folders) > 1:
         names = ", ".join(repr(os.path.relpath(folder, root)) for folder in folders[:6])
@@ -91,3 +92,4 @@ def require_one_folder(root: StrPath, paths: list[str], remedy: str) -> None:
             f"{os.fspath(root)!r} has images in {len(folders)} folders ({names}), so it may hold "
             f"anomalies or masks. {remedy}"
         )
+    return paths

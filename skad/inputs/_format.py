@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from skad.inputs._decode import Header
-from skad.inputs._layout import Shape, as_fitted_images, as_images
+from skad.inputs._layout import Layout, Shape, as_images, layouts
 from skad.inputs._values import ValueRange
 
 
@@ -52,16 +52,21 @@ class InputFormat:
 
     def with_values(self, values: ValueRange) -> "InputFormat":
         values = values.without_outliers()
-        white = values.nominal[1]
+        black, white = values.nominal
         # Signed data has been through a scaler: no file is on its scale.
-        guess = None if values.nominal[0] else 1 if white == 1 else 255 if white == 255 else 65535
+        guess = None if black else int(white) if white in (1, 255) else 65535
         return replace(self, values=values, file_white=self.file_white or guess)
 
-    def images_in(self, array: np.ndarray) -> tuple[np.ndarray, bool]:
+    def images_in(self, array: np.ndarray) -> Layout:
         """`array` as `(n, height, width, channels)`; True if its channels come first."""
-        if array.ndim == 3 and array.shape[2] in (3, 4) and self.shape[2] > 4:
-            raise ValueError(
-                f"X has shape {array.shape}, like one colour image. A single image needs a first "
-                "axis: X[None]."
-            )
-        return as_fitted_images(array, self.flat_shape, self.shape[0], self.channels_first)
+        channels, shape = self.shape[0], array.shape
+        hint = " A single image needs a first axis: X[None]."
+        if array.ndim == 3 and shape[2] in (3, 4) and self.shape[2] > 4:
+            raise ValueError(f"X has shape {shape}, like one colour image.{hint}")
+        for images, channels_first in layouts(array, self.flat_shape, self.channels_first):
+            if images.shape[3:] == (channels,):
+                return images, channels_first
+        hint = hint if array.ndim == 3 and channels in (shape[0], shape[2]) else ""
+        raise ValueError(
+            f"Expected images with {channels} channel(s), but X has shape {shape}.{hint}"
+        )

@@ -5,9 +5,11 @@ import math
 import numpy as np
 
 Shape = tuple[int, ...]
+# An array viewed as (n, height, width, channels), and whether its channels came first.
+Layout = tuple[np.ndarray, bool]
 
 
-def channel_axis(shape: Shape) -> int | None:
+def _channel_axis(shape: Shape) -> int | None:
     """0 or 2 for the shape of one image, or None where it could be either."""
     first, middle, last = shape
     if (first <= 4) != (last <= 4):
@@ -19,49 +21,35 @@ def channel_axis(shape: Shape) -> int | None:
     return None
 
 
-def as_images(array: np.ndarray, image_shape: Shape | None) -> tuple[np.ndarray, bool]:
-    """View a training array as `(n, height, width, channels)`; True if channels came first."""
-    if array.ndim == 2:
-        array = _unflatten(array, image_shape)
-    shape = array.shape[1:]
+def as_images(array: np.ndarray, image_shape: Shape | None) -> Layout:
+    """Find the layout of a training array."""
     if image_shape is not None:
-        wanted = tuple(image_shape)
-        first = len(wanted) == 3 and channel_axis(wanted) == 0
-        wanted = (*wanted[1:], wanted[0]) if first else (*wanted, 1)[:3]
-        images, first = as_fitted_images(array, None, wanted[2], first)
-        if images.shape[1:] != wanted:
-            if len(shape) < 3 or (*shape[1:], shape[0]) != wanted:
-                raise ValueError(f"image_shape={image_shape} does not fit images of shape {shape}.")
-            return array.transpose(0, 2, 3, 1), True
-        return images, first
-    if array.ndim == 3:
-        return array[..., None], False
-    axis = channel_axis(shape)
+        wanted = (*image_shape, 1)[:3]
+        is_first = len(image_shape) == 3 and _channel_axis(wanted) == 0
+        wanted = (*wanted[1:], wanted[0]) if is_first else wanted
+        for images, channels_first in layouts(array, image_shape, is_first):
+            if images.shape[1:] == wanted:
+                return images, channels_first
+        raise ValueError(
+            f"image_shape={image_shape} does not fit images of shape {array.shape[1:]}."
+        )
+    axis = 2 if array.ndim == 3 else _channel_axis(array.shape[1:])
     if axis is None:
         raise ValueError(
-            f"Cannot tell the channel axis of images of shape {shape}. "
+            f"Cannot tell the channel axis of images of shape {array.shape[1:]}. "
             "Pass image_shape=(height, width, channels)."
         )
-    return (array.transpose(0, 2, 3, 1), True) if axis == 0 else (array, False)
+    return layouts(array, None, prefer_first=axis == 0)[0]
 
 
-def as_fitted_images(
-    array: np.ndarray, flat_shape: Shape | None, channels: int, prefer_first: bool
-) -> tuple[np.ndarray, bool]:
-    """Like `as_images`, once the number of channels is known."""
+def layouts(array: np.ndarray, flat_shape: Shape | None, prefer_first: bool) -> list[Layout]:
+    """Each way to read `array` as images, the preferred one first."""
     if array.ndim == 2:
         array = _unflatten(array, flat_shape)
-    shape = array.shape[1:]
-    if array.ndim == 3 and channels == 1:
-        return array[..., None], False
-    if array.ndim == 4 and channels in (shape[0], shape[2]):
-        first = shape[0] == channels and (prefer_first or shape[2] != channels)
-        return (array.transpose(0, 2, 3, 1), True) if first else (array, False)
-    is_single = array.ndim == 3 and channels in (array.shape[0], array.shape[2])
-    hint = " A single image needs a first axis: X[None]." if is_single else ""
-    raise ValueError(
-        f"Expected images with {channels} channel(s), but X has shape {array.shape}.{hint}"
-    )
+    if array.ndim != 4:
+        return [(array[..., None], False)]
+    last, first = (array, False), (array.transpose(0, 2, 3, 1), True)
+    return [first, last] if prefer_first else [last, first]
 
 
 def _unflatten(rows: np.ndarray, image_shape: Shape | None) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Telling what kind of input `X` is."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.utils import check_array
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from skad.inputs._folders import list_images, require_one_folder
+from skad.inputs._folders import StrPath, list_images, list_one_folder
 from skad.inputs._pictures import Pictures, unwrap
 from skad.inputs._tables import refuse_table_file
 
@@ -21,19 +21,8 @@ def open_input(X: Any, *, all_normal: bool = False) -> Any:
     `all_normal` says that `X` will be trained on without labels.
     """
     if isinstance(X, str | os.PathLike):
-        refuse_table_file(X)
-    if isinstance(X, str | os.PathLike) and os.path.isdir(X):
-        paths = list_images(X)
-        if all_normal:
-            remedy = (
-                "Pass the folder of normal images alone, or, if all are normal, "
-                "skad.list_images(folder)."
-            )
-            require_one_folder(X, paths, remedy)
-        return Pictures(paths)
-    if isinstance(X, str | os.PathLike) and not os.path.exists(X):
-        raise FileNotFoundError(f"No such file or folder: {os.fspath(X)!r}")
-    if isinstance(X, str | os.PathLike | Image.Image):
+        return Pictures(_images_at(X, all_normal))
+    if isinstance(X, Image.Image):
         return Pictures([X])
     if isinstance(X, Pictures):
         return X
@@ -67,6 +56,18 @@ def open_input(X: Any, *, all_normal: bool = False) -> Any:
 def is_table(source: Any) -> bool:
     """Whether an opened input has two axes (or too few, which scikit-learn then reports)."""
     return not isinstance(source, Pictures) and getattr(source, "ndim", 2) <= 2
+
+
+def _images_at(path: StrPath, all_normal: bool) -> Sequence[StrPath]:
+    refuse_table_file(path)
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"No such file or folder: {os.fspath(path)!r}")
+    if not os.path.isdir(path):
+        return [path]
+    remedy = (
+        "Pass the folder of normal images alone, or, if all are normal, skad.list_images(folder)."
+    )
+    return list_one_folder(path, remedy) if all_normal else list_images(path)
 
 
 def _holds_images(X: Any) -> bool:

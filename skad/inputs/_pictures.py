@@ -1,5 +1,6 @@
 """Images that come one by one: files, PIL images and the items of a Dataset."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from skad.inputs._decode import Header, detach, read_header
 from skad.inputs._layout import Shape, as_images
 from skad.inputs._samples import Rows
 
-_SURVEYED, _EXAMINED = 64, 8
+_DATASET_HEADERS, _ALPHA_CHECKS = 64, 8
 
 
 class Pictures:
@@ -28,12 +29,12 @@ class Pictures:
         return unwrap(self.items[int(row)])
 
     def headers(self, rows: Rows, image_shape: Shape | None) -> list[Header]:
-        step = max(1, len(rows) // _EXAMINED)  # examining transparency costs a decoding
+        step = max(1, len(rows) // _ALPHA_CHECKS)  # examining transparency costs a decoding
         return [self._header(row, image_shape, at % step == 0) for at, row in enumerate(rows)]
 
     def survey(self, rows: Rows, image_shape: Shape | None) -> list[Header]:
         """Headers to learn a format from. A Dataset decodes its items, so it is only sampled."""
-        step = 1 if isinstance(self.items, list) else -(-len(rows) // _SURVEYED)
+        step = 1 if isinstance(self.items, list) else math.ceil(len(rows) / _DATASET_HEADERS)
         return self.headers(rows[::step], image_shape)
 
     def _header(self, row: int, image_shape: Shape | None, examine_alpha: bool) -> Header:
@@ -41,7 +42,7 @@ class Pictures:
         if isinstance(item, np.ndarray):
             height, width, channels = as_images(item[None], image_shape)[0].shape[1:]
             return Header(height, width, channels, None)
-        return read_header(detach(item) if isinstance(item, Image.Image) else item, examine_alpha)
+        return read_header(detach(item), examine_alpha)
 
 
 def unwrap(item: Any) -> Any:

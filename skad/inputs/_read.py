@@ -101,22 +101,21 @@ class PictureSamples:
         # From one and a half times the size, a reduced JPEG is as good as a whole one.
         at_least = 3 * form.size[0] // 2, 3 * form.size[1] // 2
         with self._lock:  # neither a user's Dataset nor a PIL image is thread-safe
-            item = self.pictures[row]
-            item = detach(item) if isinstance(item, Image.Image) else item
+            item = detach(self.pictures[row])
             is_pil = isinstance(item, Image.Image)
             decoded = decode(item, at_least, form.background) if is_pil else None
         if isinstance(item, np.ndarray):
             image = to_tensor(form.images_in(item[None])[0])
             return _conform(image, form), (image.shape[2], image.shape[3])
-        pixels, white, size = decoded or decode(item, at_least, form.background)
-        image = to_tensor(pixels[None])
+        pixels, header = decoded or decode(item, at_least, form.background)
+        image, size = to_tensor(pixels[None]), (header.height, header.width)
         if pixels.shape[:2] != size:  # a reduced JPEG is inexact anyway, and bytes resize faster
             image = F.interpolate(image, form.size, mode="bilinear", antialias=True)
         try:
-            if white is None:
+            if header.white is None:
                 image = _conform(image, form)
             else:  # the file states its scale, so however dark or bright, it is a picture
-                factor = _scale_factor(pixels, white, form)
+                factor = _scale_factor(pixels, header.white, form)
                 image = resize(image, form.size)
                 image = image if factor == 1 else image.float() * factor
             return _to_channels(image, form.shape[0]), size
@@ -149,7 +148,8 @@ def _scale_factor(pixels: np.ndarray, white: int, form: InputFormat) -> float:
     trained_peak = values.high / form.file_white if values else 1
     deep, other = (peak, trained_peak) if white == 65535 else (trained_peak, peak)
     if 65535 in (white, form.file_white) and 0 < deep < 1 / 16 <= other:
-        this, those = ("it", "the training images")[:: 1 if white == 65535 else -1]
+        names = ["it", "the training images"]
+        this, those = names if white == 65535 else reversed(names)
         raise ValueError(
             f"at most 12 of 16 bits are used in {this}, unlike in {those}, so their scales "
             "cannot be matched; save them all in the same way"
@@ -161,9 +161,8 @@ def _to_channels(image: Tensor, channels: int) -> Tensor:
     if image.shape[1] == channels:
         return image
     if (image.shape[1], channels) == (3, 1):
-        return torch.einsum(
-            "nchw,c->nhw", image.float(), image.new_tensor(_LUMA, dtype=torch.float32)
-        )[:, None]
+        luma = image.new_tensor(_LUMA, dtype=torch.float32)
+        return torch.einsum("nchw,c->nhw", image.float(), luma)[:, None]
     if (image.shape[1], channels) == (1, 3):
         return image.expand(-1, 3, -1, -1)
     raise ValueError(f"it has {image.shape[1]} channel(s), but the detector takes {channels}")

@@ -53,7 +53,8 @@ def _blame_columns(frame: Any, names: list[Any], error: Exception) -> None:
     for name in names:
         try:
             values = check_array(frame[[name]], dtype=float, ensure_all_finite=False)
-            infinite += [name] * bool(np.isinf(values).any())
+            if np.isinf(values).any():
+                infinite.append(name)
         except (TypeError, ValueError):
             others.append(name)
     if others:
