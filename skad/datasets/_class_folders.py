@@ -54,9 +54,8 @@ def load_class_folders(
         sides = np.full(len(X), "")  # so that a single group, which has no split, still loads
     else:
         sides = split_groups(X if found is None else found, is_normal, test_size, split_seed)
-    return take_subset(
-        subset, sides, is_normal, shuffle, random_state, X=X, classes=classes, groups=found
-    )
+    data = Bunch(X=X, classes=classes, groups=found)
+    return take_subset(data, is_normal, sides, subset, shuffle, random_state)
 
 
 def list_classes(folder: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray]:

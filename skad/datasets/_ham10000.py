@@ -3,7 +3,6 @@
 import csv
 import os
 import re
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -53,31 +52,21 @@ def load_ham10000(
     """
     names = [Path(folder, f"HAM10000_metadata{suffix}") for suffix in (".csv", ".tab", ".tsv", "")]
     metadata, split = next(filter(Path.is_file, names), names[0]), Path(folder, "split.csv")
-    ids, lesions, classes, methods = _read_columns(
-        metadata, "image_id", "lesion_id", "dx", "dx_type"
-    )
-    _require_unique(metadata, ids)
+    ids, lesions, classes, methods = _read_table(metadata, "lesion_id", "dx", "dx_type")
     _require_among(metadata, "dx", classes, _DIAGNOSES)
     is_normal = find_normal(classes, normal)
     if split.exists():
         sides = _read_sides(split, ids)
     else:
         sides = split_groups(lesions, is_normal, test_size, split_seed)
-    return take_subset(
-        subset,
-        sides,
-        is_normal,
-        shuffle,
-        random_state,
-        X=_find_images(folder, ids),
-        classes=classes,
-        groups=lesions,
-        follow_up=np.char.lower(methods) == "follow_up",
-    )
+    follow_up = np.char.lower(methods) == "follow_up"
+    data = Bunch(X=_find_images(folder, ids), classes=classes, groups=lesions, follow_up=follow_up)
+    return take_subset(data, is_normal, sides, subset, shuffle, random_state)
 
 
-def _read_columns(path: Path, *names: str) -> list[np.ndarray]:
-    """The columns `names`, none of whose cells may be empty."""
+def _read_table(path: Path, *columns: str) -> list[np.ndarray]:
+    """`image_id` and the other `columns` of a file with a row for each image, and no gaps."""
+    names = ("image_id", *columns)
     # The columns that are used are ASCII, whatever the encoding of the others.
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         delimiter = "\t" if "\t" in file.readline() else ","
@@ -91,19 +80,20 @@ def _read_columns(path: Path, *names: str) -> list[np.ndarray]:
             f"'{path}' must be tab- or comma-separated UTF-8 that starts with a header with each "
             f"of {', '.join(names)} once, but it starts with {','.join(header)[:80]!r}."
         )
-    rows = []
+    rows: dict[str, dict[str, str]] = {}
     for number, cells in lines[1:]:
         row = dict(zip(header, cells, strict=False))
         if missing := [name for name in names if not row.get(name)]:
             raise ValueError(f"Line {number} of '{path}' has no {missing[0]}.")
-        rows.append(row)
-    return [np.array([row[name] for row in rows], dtype=str) for name in names]
+        if row["image_id"] in rows:
+            raise ValueError(f"'{path}' lists {row['image_id']!r} more than once.")
+        rows[row["image_id"]] = row
+    return [np.array([row[name] for row in rows.values()], dtype=str) for name in names]
 
 
 def _read_sides(path: Path, ids: np.ndarray) -> np.ndarray:
     """An image that the file does not list is on neither side."""
-    listed, sides = _read_columns(path, "image_id", "split")
-    _require_unique(path, listed)
+    listed, sides = _read_table(path, "split")
     _require_among(path, "split", sides, ("train", "test"))
     if unknown := np.setdiff1d(listed, ids).tolist():
         raise ValueError(f"'{path}' lists {unknown[0]!r}, which is not in the metadata.")
@@ -131,11 +121,6 @@ def _find_images(folder: str | os.PathLike[str], ids: np.ndarray) -> np.ndarray:
             f"such as {missing[0]!r}."
         )
     return np.array([path_of[image] for image in ids])
-
-
-def _require_unique(path: Path, ids: np.ndarray) -> None:
-    if repeated := [image for image, count in Counter(ids.tolist()).items() if count > 1]:
-        raise ValueError(f"'{path}' lists {repeated[0]!r} more than once.")
 
 
 def _require_among(path: Path, column: str, values: np.ndarray, known: tuple[str, ...]) -> None:

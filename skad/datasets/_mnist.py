@@ -44,9 +44,8 @@ def load_mnist(
     X, classes = map(np.concatenate, zip(train, test, strict=True))
     sides = np.repeat(["train", "test"], [len(train[0]), len(test[0])])
     is_normal = find_normal(classes, normal)
-    return take_subset(
-        subset, sides, is_normal, shuffle, random_state, X=X, classes=classes, groups=None
-    )
+    data = Bunch(X=X, classes=classes, groups=None)
+    return take_subset(data, is_normal, sides, subset, shuffle, random_state)
 
 
 def _read_side(folder: Path, side: str) -> tuple[np.ndarray, np.ndarray]:

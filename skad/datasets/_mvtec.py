@@ -47,22 +47,14 @@ def load_mvtec(
     X, classes = map(np.concatenate, zip(train, test, strict=True))
     sides = np.repeat(["train", "test"], [len(train[0]), len(test[0])])
     is_normal = find_normal(classes, "good")
-    masks, is_defect = np.full(len(X), None), ~is_normal & (sides == "test")
-    needs_masks = subset != "train" and is_defect.any()
-    has_masks = any(folder.glob("ground_truth/*/[!.]*"))
-    if needs_masks and has_masks:
-        masks[is_defect] = _find_masks(folder / "ground_truth", X[is_defect], classes[is_defect])
-    return take_subset(
-        subset,
-        sides,
-        is_normal,
-        shuffle,
-        random_state,
-        X=X,
-        classes=classes,
-        groups=None,
-        masks=None if needs_masks and not has_masks else masks,
-    )
+    data = Bunch(X=X, classes=classes, groups=None, masks=np.full(len(X), None))
+    defects = ~is_normal & (sides == "test")
+    if subset != "train" and defects.any():
+        if any(folder.glob("ground_truth/*/[!.]*")):
+            data.masks[defects] = _find_masks(folder / "ground_truth", X[defects], classes[defects])
+        else:
+            data.masks = None
+    return take_subset(data, is_normal, sides, subset, shuffle, random_state)
 
 
 def load_masks(

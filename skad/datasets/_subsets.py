@@ -34,16 +34,14 @@ def split_groups(
 
 
 def take_subset(
-    subset: SubsetName,
-    sides: np.ndarray,
+    data: Bunch,
     is_normal: np.ndarray,
+    sides: np.ndarray,
+    subset: SubsetName,
     shuffle: bool,
     random_state: Seed,
-    *,
-    classes: np.ndarray,
-    **columns: np.ndarray | None,
 ) -> Bunch:
-    """The rows of `subset`, from `classes` and from each of the other `columns`."""
+    """The rows of `subset` from each field of the whole `data`, with their labels."""
     members = {
         "train": (sides == "train") & is_normal,
         "test": sides == "test",
@@ -55,8 +53,7 @@ def take_subset(
     if shuffle:
         check_random_state(random_state).shuffle(rows)
     return Bunch(
-        **{name: None if column is None else column[rows] for name, column in columns.items()},
+        **{name: None if column is None else column[rows] for name, column in data.items()},
         y=np.where(is_normal[rows], 1, -1),
-        classes=classes[rows],
-        class_names=np.unique(classes).tolist(),
+        class_names=np.unique(data.classes).tolist(),
     )
