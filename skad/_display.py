@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.utils import _safe_indexing
+from sklearn.utils import _safe_indexing, indexable
 
 from skad._extras import import_extra
 from skad.detectors import AutoencoderDetector
@@ -28,7 +28,7 @@ class Preview(NamedTuple):
     picture: np.ndarray  # 8-bit RGB, faded outside the region of interest
     heat: np.ndarray
     mask: np.ndarray
-    outside: np.ndarray  # the region of interest
+    outside: np.ndarray  # True outside the region of interest
     n_regions: int
 
 
@@ -40,13 +40,13 @@ def axes_or_new(ax: Any) -> Any:
     return pyplot().subplots(layout="constrained")[1] if ax is None else ax
 
 
-def fitted_format(detector: Any) -> InputFormat:
+def require_fitted(detector: Any) -> None:
     if not isinstance(detector, AutoencoderDetector):
         raise TypeError(
             f"Expected a skad detector, not a {type(detector).__name__}. Of a Pipeline, pass the "
             "last step and the transformed X; of a search, best_estimator_."
         )
-    return detector._fitted().form
+    detector._fitted()
 
 
 def deviation(detector: AutoencoderDetector, scores: np.ndarray) -> np.ndarray:
@@ -94,14 +94,14 @@ def take(X: Any, rows: np.ndarray) -> Any:
     source = open_input(X)
     if isinstance(source, Pictures):
         return Pictures([source[row] for row in rows])
-    return _safe_indexing(source, rows)
+    return _safe_indexing(indexable(source)[0], rows)  # not every sparse format has rows
 
 
 def preview(
     detector: AutoencoderDetector, X: Any, row: int, shape: Sequence[int] | None = None
 ) -> Preview:
     """One image of `X`, in its own shape or in `shape`, and reduced if that is large."""
-    form, image = fitted_format(detector), take(X, np.array([row]))
+    model, image = detector._fitted(), take(X, np.array([row]))
     found = detector.inspect(image)
     shape = shape or found.maps[0].shape
     zoom = min(1, math.sqrt(_MOST_PIXELS / math.prod(shape)), _LONGEST_SIDE / max(shape))
@@ -111,9 +111,9 @@ def preview(
         F.adaptive_max_pool2d(torch.from_numpy(values)[None].float(), size)[0].numpy()
         for values in (found.maps[0], found.masks[0])
     )
-    pixels = samples_in(detector._open(image), replace(form, size=size)).read(np.arange(1))
-    picture = _to_rgb(pixels.movedim(1, -1).numpy(), form)[0]
-    roi = detector._fitted().scorer.extractor.roi
+    pixels = samples_in(detector._open(image), replace(model.form, size=size)).read(np.arange(1))
+    picture = _to_rgb(pixels.movedim(1, -1).numpy(), model.form)[0]
+    roi = model.scorer.extractor.roi
     outside = np.zeros(size, bool) if roi is None else roi_at(roi, size).numpy() == 0
     picture[outside] = 0.25 * picture[outside] + 0.75 * np.array(LEFT_OUT)
     return Preview(picture, heat, mask > 0, outside, len(found.regions[0]))
@@ -121,11 +121,13 @@ def preview(
 
 def outline(mask: np.ndarray) -> np.ndarray:
     """The edges between a mask's pixels and the others, as straight lines: `(n, ends, (x, y))`."""
-    lines = []
-    for axes in (slice(None), slice(None, None, -1)):  # the horizontal ones, then the vertical
-        is_edge = np.diff(np.pad(mask.transpose((0, 1)[axes]), 1), axis=0)
-        lines.append(np.argwhere(np.diff(is_edge, axis=1))[:, ::-1][:, axes].reshape(-1, 2, 2))
-    return np.concatenate(lines)
+    return np.concatenate([_horizontal_edges(mask)[..., ::-1], _horizontal_edges(mask.T)])
+
+
+def _horizontal_edges(mask: np.ndarray) -> np.ndarray:
+    """Where each run of edges starts and ends: `(n, ends, (row, column))`."""
+    is_edge = np.diff(np.pad(mask, 1), axis=0)
+    return np.argwhere(np.diff(is_edge, axis=1)).reshape(-1, 2, 2)
 
 
 def reconstructed_pictures(detector: AutoencoderDetector, X: Any) -> np.ndarray | None:

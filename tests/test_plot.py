@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy import sparse
 from sklearn.datasets import load_wine
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
@@ -14,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from skad import CAEDetector
 from skad.plot import ScoreDistributionDisplay, TrainingCurveDisplay, WorstSamplesDisplay
 
-QUICK = {"max_epochs": 3, "channels": (4, 8), "random_state": 0}
+QUICK = {"max_epochs": 3, "channels": (4, 8), "validation_fraction": 0.25, "random_state": 0}
 
 
 @pytest.fixture(autouse=True)
@@ -123,6 +124,13 @@ def test_a_wide_table_keeps_its_worst_columns():
     labels = WorstSamplesDisplay.from_estimator(detector, X).axes_[0, 0].get_xticklabels()
     assert len(labels) == 30
     assert "97" in [label.get_text() for label in labels]
+
+
+def test_a_sparse_table_without_row_access_shows_as_its_array(table):
+    detector = CAEDetector(**QUICK).fit(table)
+    dense = WorstSamplesDisplay.from_estimator(detector, table)
+    display = WorstSamplesDisplay.from_estimator(detector, sparse.coo_matrix(table))
+    np.testing.assert_allclose(display.maps, dense.maps)
 
 
 def test_scores_by_class(detector, images):

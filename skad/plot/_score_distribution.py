@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import check_consistent_length, column_or_1d
 
-from skad._display import axes_or_new, bin_edges, bounds, fitted_format
+from skad._display import axes_or_new, bin_edges, bounds, require_fitted
 from skad.detectors import AutoencoderDetector
 
 
@@ -38,7 +38,7 @@ class ScoreDistributionDisplay:
         cls, detector: AutoencoderDetector, X: Any, y: Any = None, *, ax: Any = None
     ) -> Self:
         """Score `X`, and draw a histogram for each value in `y`."""
-        fitted_format(detector)
+        require_fitted(detector)
         scores = detector.anomaly_score(X)
         check_consistent_length(scores, y)
         return cls(scores, bounds(detector), None if y is None else column_or_1d(y)).plot(ax=ax)

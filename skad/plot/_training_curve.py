@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from skad._display import axes_or_new, fitted_format
+from skad._display import axes_or_new, require_fitted
 from skad.detectors import AutoencoderDetector
 
 _CURVES = {"train_loss": "Training", "valid_loss": "Held out"}
@@ -29,7 +29,7 @@ class TrainingCurveDisplay:
     @classmethod
     def from_estimator(cls, detector: AutoencoderDetector, *, ax: Any = None) -> Self:
         """Draw the `history_` of a fitted detector."""
-        fitted_format(detector)
+        require_fitted(detector)
         return cls(detector.history_).plot(ax=ax)
 
     def plot(self, *, ax: Any = None) -> Self:

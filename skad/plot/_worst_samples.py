@@ -12,12 +12,12 @@ from sklearn.utils import check_scalar
 
 from skad._display import (
     OUTLINE,
-    fitted_format,
     outline,
     preview,
     printable,
     pyplot,
     reconstructed_pictures,
+    require_fitted,
     take,
     worst_rows,
 )
@@ -78,26 +78,25 @@ class WorstSamplesDisplay:
     ) -> Self:
         """Score `X`, and draw its `n_samples` worst samples."""
         check_scalar(n_samples, "n_samples", Integral, min_val=1)
-        form, source = fitted_format(detector), open_input(X)
+        require_fitted(detector)
+        source = open_input(X)
         scores = detector.anomaly_score(source)
         rows = worst_rows(detector, scores, n_samples)
         worst = take(source, rows)
-        if form.is_table:
-            images, maps, masks, reconstructions = None, detector.anomaly_map(worst), None, None
-        else:
-            previews = [preview(detector, source, row, form.shape[1:]) for row in rows]
-            images, maps, masks, *_ = map(np.stack, zip(*previews, strict=True))
-            reconstructions = reconstructed_pictures(detector, worst)
         display = cls(
             rows=rows,
             names=[_name(source, row) for row in rows],
             scores=scores[rows],
-            maps=maps,
-            images=images,
-            reconstructions=reconstructions,
+            maps=detector.anomaly_map(worst),
             columns=getattr(detector, "feature_names_in_", None),
-            masks=masks,
         )
+        if display.maps.ndim == 3:  # images, which are all shown in one shape
+            shape = detector._fitted().form.shape[1:]
+            previews = [preview(detector, source, row, shape) for row in rows]
+            display.images = np.stack([shown.picture for shown in previews])
+            display.maps = np.stack([shown.heat for shown in previews])
+            display.masks = np.stack([shown.mask for shown in previews])
+            display.reconstructions = reconstructed_pictures(detector, worst)
         return display.plot(cmap=cmap, figure=figure)
 
     def plot(self, *, cmap: Any = "inferno", figure: Any = None) -> Self:
@@ -123,6 +122,7 @@ class WorstSamplesDisplay:
         for ax, name, score in zip(self.axes_[0], self.names, self.scores, strict=True):
             ax.set_title(f"{name}\nscore {score:.3g}", fontsize="small", parse_math=False)
         for ax, mask in zip(self.axes_[0], () if self.masks is None else self.masks, strict=False):
+            # One line, with a NaN after each piece to break it.
             ends = np.pad(outline(mask) - 0.5, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
             ax.plot(*ends.reshape(-1, 2).T, color=OUTLINE, linewidth=1, scalex=False, scaley=False)
 
