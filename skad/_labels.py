@@ -8,7 +8,8 @@ from sklearn.utils import assert_all_finite, column_or_1d
 
 from skad._warn import warn
 
-_LEAST_ZEROS = 0.4
+_USUAL_PAIRS = ({0, 1}, {1, -1})
+_LEAST_ZEROS = 0.4  # in a y of 0 and 1; with a smaller share, 0 may well be the anomaly
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,11 @@ def read_labels(
     values, counts = np.unique(y, return_counts=True)
     labels = values.tolist()
 
-    if not _is_auto(normal_label):
+    if normal_label != "auto":
         normal = normal_label
     elif known and set(labels) <= {known.normal, known.anomaly}:
         normal = known.normal
-    elif known and known.lone in labels and len(labels) == 2 and not _is_standard(labels):
+    elif known and known.lone in labels and len(labels) == 2 and set(labels) not in _USUAL_PAIRS:
         normal = known.lone
     else:
         normal = _guess_normal(labels, counts, training)
@@ -70,14 +71,6 @@ def read_labels(
         return np.zeros(len(y), bool), Coding()
     normal = labels[labels.index(normal)]  # in y's own type
     return y == normal, _coding(normal, labels)
-
-
-def _is_auto(normal_label: Any) -> bool:
-    return isinstance(normal_label, str) and normal_label == "auto"
-
-
-def _is_standard(labels: list[Any]) -> bool:
-    return set(labels) in ({0, 1}, {1, -1})
 
 
 def _guess_normal(labels: list[Any], counts: np.ndarray, training: bool) -> Any:

@@ -17,7 +17,7 @@ _MOST_ROWS, _MOST_IMAGES = 10_000, 1000
 _PIXELS_AT_ONCE = 2**18
 _LARGEST_SIDE = 384
 
-Pairs = Iterator[tuple[np.ndarray, np.ndarray]]
+Pairs = Iterator[tuple[np.ndarray, np.ndarray]]  # batches of samples, each beside its anomalies
 
 
 def make_anomalies(
@@ -53,30 +53,30 @@ def make_anomalies(
     if isinstance(source, Pictures):
         form = InputFormat.of_headers(source.headers(np.arange(len(source)), image_shape))
     else:
-        source = as_numbers(source) if is_table(source) else source
-        source = source[:]
+        source = as_numbers(source)[:] if is_table(source) else source  # sparse becomes dense
         form = InputFormat.of_array(source, image_shape)
-    pairs = (row_anomalies if form.is_table else image_anomalies)(source, form, random_state, False)
-    anomalies = np.concatenate([anomalies for _, anomalies in pairs])
+    make_pairs = row_anomalies if form.is_table else image_anomalies
+    pairs = make_pairs(source, form, random_state, reduce=False)
+    anomalies = np.concatenate([odd for _, odd in pairs])
     return anomalies if isinstance(source, Pictures) else anomalies.reshape(source.shape)
 
 
-def row_anomalies(source: Any, form: InputFormat, seed: int = 0, thin: bool = True) -> Pairs:
-    """Rows of a table beside their anomalies. With `thin`, no more than an AUC needs."""
+def row_anomalies(source: Any, form: InputFormat, seed: int = 0, reduce: bool = True) -> Pairs:
+    """Rows of a table beside their anomalies. With `reduce`, no more than an AUC needs."""
     rng = np.random.default_rng(seed)
-    table = source[_some_rows(len(source), _MOST_ROWS if thin else None, rng)].astype(float)
+    table = source[_some_rows(len(source), _MOST_ROWS if reduce else None, rng)].astype(float)
     yield table, _corrupt_rows(table, rng)
 
 
-def image_anomalies(source: Any, form: InputFormat, seed: int = 0, thin: bool = True) -> Pairs:
+def image_anomalies(source: Any, form: InputFormat, seed: int = 0, reduce: bool = True) -> Pairs:
     """As `row_anomalies`, whatever size a detector works at."""
     rng = np.random.default_rng(seed)
-    rows = _some_rows(len(source), _MOST_IMAGES if thin else None, rng)
+    rows = _some_rows(len(source), _MOST_IMAGES if reduce else None, rng)
     size, channels_first = form.shape[1:], form.channels_first
     if not isinstance(source, Pictures):
         first, channels_first = form.images_in(source[:1])
         size = first.shape[1:3]
-    if thin or isinstance(source, Pictures):
+    if reduce or isinstance(source, Pictures):
         shrink = min(1, _LARGEST_SIDE / np.sqrt(size[0] * size[1]))
         size = max(1, round(size[0] * shrink)), max(1, round(size[1] * shrink))
     samples = samples_in(source, replace(form, size=(size[0], size[1])))
@@ -125,15 +125,16 @@ def _corrupt_images(images: Tensor, rng: np.random.Generator) -> Tensor:
     flow = F.interpolate(
         _floats(rng.normal(0, 0.25, (n, 2, 5, 5))), (height, width), mode="bicubic"
     )
-    where = torch.lerp(grid + _each(warps + bends / 2) * flow.movedim(1, -1), turned, _each(pastes))
+    warped = grid + _per_image(warps + bends / 2) * flow.movedim(1, -1)
+    where = torch.lerp(warped, turned, _per_image(pastes))
     source = images[torch.arange(n) - pastes.long()]  # a paste comes from the image before
     changed = F.grid_sample(source, where, padding_mode="reflection", align_corners=False)
 
     shift = rng.choice([-1, 1], (n, 1)) * rng.uniform(0.5, 1.5, (n, 1))
     shift = _floats(shift + rng.normal(0, 0.3, (n, channels)))[..., None, None]
     detail = (images - images.mean((2, 3), keepdim=True)).abs().mean(1)
-    changed += shift * _each(recolours * 1.25 * detail.mean((1, 2)))
-    blended = torch.lerp(images, changed, _regions(grid, detail, rng).maximum(_each(bends)))
+    changed += shift * _per_image(recolours * 1.25 * detail.mean((1, 2)))
+    blended = torch.lerp(images, changed, _regions(grid, detail, rng).maximum(_per_image(bends)))
     return blended.clamp(images.min(), images.max())
 
 
@@ -158,6 +159,6 @@ def _floats(values: np.ndarray) -> Tensor:
     return torch.from_numpy(values.astype(np.float32))
 
 
-def _each(values: Tensor) -> Tensor:
+def _per_image(values: Tensor) -> Tensor:
     """One value for each image, shaped to broadcast over it."""
     return values.view(-1, 1, 1, 1)
