@@ -34,6 +34,7 @@ GREY = images(12, 16)
 
 def detector(**params):
     small = {"max_epochs": 2, "channels": (4, 8), "precision": "float32", "device": "cpu"}
+    small["validation_fraction"] = 0.25  # cross-fitting takes four times as long
     return CAEDetector(**small | params, random_state=0)
 
 
@@ -126,7 +127,7 @@ def test_another_size_is_resized(colour):
 @pytest.mark.parametrize("image_size", ["auto", 8])
 def test_the_input_is_left_unchanged(dtype, image_size):
     X = COLOUR.astype(dtype)
-    detector(image_size=image_size, noise=0.5).fit(X).reconstruct(X)
+    detector(image_size=image_size, noise=0.5, validation_fraction="auto").fit(X).reconstruct(X)
     assert_array_equal(X, COLOUR)
 
 

@@ -54,6 +54,7 @@ TWELVE_BIT = COLOUR.astype(np.uint16) * 16 + NOISE
 
 def detector(**params):
     quick = {"max_epochs": 2, "channels": (4, 8), "precision": "float32", "device": "cpu"}
+    quick["validation_fraction"] = 0.25  # cross-fitting takes four times as long
     return CAEDetector(**quick | params, random_state=0)
 
 
@@ -661,7 +662,7 @@ def test_each_file_is_decoded_once_in_a_fit(folder, monkeypatch):
         return get_decoder(mode, name, *args)
 
     monkeypatch.setattr(Image, "_getdecoder", count)
-    detector(max_epochs=3).fit(folder)
+    detector(max_epochs=3, validation_fraction="auto").fit(folder)
     assert decoded == {"zip": len(COLOUR)}
 
 
@@ -673,7 +674,7 @@ def test_a_labelled_root_is_refused(tmp_path, folders):
         save_all(COLOUR[:12], tmp_path / name)
     with pytest.raises(ValueError, match="may hold anomalies or masks"):
         detector().fit(tmp_path)
-    assert detector().fit(list_images(tmp_path)).image_size_ == (16, 24)
+    assert detector(validation_fraction="auto").fit(list_images(tmp_path)).image_size_ == (16, 24)
 
 
 CONTAINERS = {
