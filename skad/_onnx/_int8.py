@@ -128,7 +128,7 @@ def thresholds_of(
     if is_enough := len(unseen) >= _FEWEST_UNSEEN and (len(unseen) + 1) * rate >= 1:
         samples, before = Subset(samples, unseen), before[unseen]
     else:
-        samples = Computed(_some(samples), _nudged, samples.shape)
+        samples = Computed(_some(samples), _nudged)
         before = fitted.measure(samples, detector.verbose)[0]
     after = _measure(model, samples)
     if (noise := np.std(after[:, 0] - before[:, 0]) / threshold.upper) > _MOST_NOISE:

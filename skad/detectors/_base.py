@@ -268,7 +268,9 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
         model = self._fitted()
         function = getattr(model.scorer.views[0], method)
         samples = self._samples(source)
-        return model.apply(lambda x: function(model.scorer.features(x)[0]), samples, self.verbose)
+        return model.apply(
+            lambda x: function(*model.scorer.features(x, [0])), samples, self.verbose
+        )
 
     def _open(self, X: Any, all_normal: bool = False) -> Any:
         return open_later(self, X, self._fitted().form, all_normal)

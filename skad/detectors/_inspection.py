@@ -155,7 +155,7 @@ def reconstructions(model: Model, source: Any, verbose: int) -> np.ndarray:
         raise ValueError("With a backbone, features are reconstructed. See anomaly_map instead.")
 
     def reconstruct(x: Tensor) -> Tensor:
-        y = scorer.views[0].reconstruct(scorer.features(x)[0]).cpu()
+        y = scorer.views[0].reconstruct(scorer.features(x, [0])[0]).cpu()
         return y if y.ndim == 2 else rescale(y, _usual_size(samples)).movedim(1, -1)
 
     result = model.apply(reconstruct, samples, verbose)

@@ -58,10 +58,9 @@ class Subset:
 class Computed:
     """A function of other samples, which runs each time that they are read."""
 
-    def __init__(
-        self, samples: Samples, function: Callable[[Tensor], Tensor], shape: tuple[int, ...]
-    ) -> None:
-        self.samples, self.function, self.shape, self.is_costly = samples, function, shape, False
+    def __init__(self, samples: Samples, function: Callable[[Tensor], Tensor]) -> None:
+        self.samples, self.function, self.is_costly = samples, function, False
+        self.shape = tuple(self.read(np.arange(1)).shape[1:])
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -19,11 +19,12 @@ class Moments:
 
     @classmethod
     def of(cls, rows: Tensor, covariance: bool = False) -> "Moments":
-        values = rows.double()
+        values = rows.float() if rows.dtype == torch.bfloat16 else rows.double()
         mean = values.mean(0)
         centred = values - mean
         scatter = centred.T @ centred if covariance else centred.square().sum(0)
-        return cls(len(values), mean, scatter, values.amin(0), values.amax(0))
+        parts = mean, scatter, values.amin(0), values.amax(0)
+        return cls(len(values), *(part.double() for part in parts))
 
     def __add__(self, other: "Moments") -> "Moments":
         count, gap = self.count + other.count, other.mean - self.mean
@@ -82,6 +83,8 @@ class Scaler(nn.Module):
         values = x.movedim(1, -1)  # as they lie in memory
         if self.weight.ndim == 1:
             scaled = values.to(self.mean.dtype, copy=True).sub_(self.mean).mul_(self.weight)
+        elif values.dtype == torch.bfloat16 and torch.is_autocast_enabled(x.device.type):
+            scaled = (values - self.mean.bfloat16()) @ self.weight
         elif not self.width or math.prod(x.shape[2:]) % self.width:
             scaled = (values.to(self.mean.dtype) - self.mean) @ self.weight
         else:

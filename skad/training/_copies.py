@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 _FINGERPRINT_VALUES = 4096
-_THUMBNAIL_SIDE = 12
+THUMBNAIL_SIDE = 12
 _MOST_NEAR_COPIES, _FEWEST_ORIGINALS = 24, 8
 _MOST_COMPARED, _PROBES = 20_000, 200
 
@@ -37,7 +37,7 @@ def among(prints: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 def thumbnails(batch: Tensor) -> np.ndarray:
     """At most 144 numbers for each sample. Averaging takes away most of a copy's noise."""
-    side = _THUMBNAIL_SIDE if batch.ndim == 4 else _THUMBNAIL_SIDE**2
+    side = THUMBNAIL_SIDE if batch.ndim == 4 else THUMBNAIL_SIDE**2
     size = [min(side, length) for length in batch.shape[-batch.ndim // 2 :]]
     if batch.ndim == 4:
         return F.interpolate(batch.float(), size, mode="area").mean(1).flatten(1).numpy()

@@ -2,8 +2,9 @@
 
 import functools
 import hashlib
+import math
 import operator
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -29,6 +30,7 @@ from skad.training._copies import fingerprints, thumbnails
 from skad.training._device import runs_in_bfloat16
 from skad.training._distributed import Processes
 from skad.training._model import Model
+from skad.training._turns import count_turns, turned
 from skad.views import Extractor, Scorer, needs_value_range, pick_views, read_roi, with_working_size
 
 _MOST_KEPT = 1000  # images whose every position goes to disk, at up to 5 MB each
@@ -42,6 +44,7 @@ class TrainingData(ExitStack):
     form : the input's format
     scorer : the extractor, and the views before they are fitted
     features : the share, as each view sees it
+    turns : for each view, how many turned copies of the whole share follow it there
     prints, thumbnails : of all the rows
     digest : a hash of all the data, if a checkpoint needs one
     """
@@ -62,13 +65,10 @@ class TrainingData(ExitStack):
             self._conclude_survey(previous)
             batches = self._chunks(samples, "Extracting features")
         self._choose(previous)
-        lazy = {at for at, view in enumerate(self.scorer.views) if view.reads_few}
-        lazy = lazy if len(samples) > _MOST_KEPT and not self.params.contamination else set()
-        self.features = self._keep(samples, map(self._with_features, batches), lazy)
+        self.features = self._extract(samples, batches)
         if not is_surveyed_first:
             self._conclude_survey(previous)
-        for view, features in zip(self.scorer.views, self.features, strict=True):
-            view.shape = features.shape
+        self._add_turns(samples)
         names = getattr(self.params, "feature_names_in_", None)
         self.features[0] = self.scorer.views[0].screen(self.features[0], rows, names)
 
@@ -93,33 +93,49 @@ class TrainingData(ExitStack):
         extractor.use_bfloat16(runs_in_bfloat16(extractor, self.device))
         extractor.cache_in(self.params.memory)
 
-    def _with_features(self, batch: Tensor) -> tuple[Tensor, list[Tensor]]:
-        batch = batch.to(self.device) if self.scorer.extractor.backbones else batch
-        with torch.no_grad():
-            return batch, self.scorer.features(batch)
+    @torch.no_grad()
+    def _extract(self, samples: Samples, batches: Iterable[Tensor]) -> list[Samples]:
+        """Each view's features. Of many images, those by position are made only when read."""
+        views = self.scorer.views
+        is_many = len(samples) > _MOST_KEPT and not self.params.contamination
+        at_once = [at for at, view in enumerate(views) if not (is_many and view.is_local)]
+        if self.scorer.extractor.backbones:
+            batches = (batch.to(self.device) for batch in batches)
+        made = ((batch, self.scorer.features(batch, at_once)) for batch in batches)
+        kept = dict(zip(at_once, self._keep(samples, made), strict=True))
+        for at, view in enumerate(views):
+            if at not in kept:
+                kept[at] = Computed(samples, functools.partial(self._features_of, at))
+            view.shape = kept[at].shape
+        return [kept[at] for at in range(len(views))]
 
-    def _keep(
-        self,
-        samples: Samples,
-        made: Iterable[tuple[Tensor, list[Tensor]]],
-        lazy: Container[int] = (),
-    ) -> list[Samples]:
-        """Spool each part that is `made` of the batches, unless it is `lazy` or cheap."""
-        kept: dict[int, Any] = {}
+    def _keep(self, samples: Samples, made: Iterable[tuple[Tensor, list[Tensor]]]) -> list[Samples]:
+        """Spool each part that is `made` of the batches, unless it is a cheap batch itself."""
+        kept: dict[int, Spool] = {}
         with self.processes.failing_together():
             for batch, parts in made:
                 for at, part in enumerate(parts):
-                    if at in lazy:
-                        compute = functools.partial(self._features_of, at)
-                        kept[at] = Computed(samples, compute, tuple(part.shape[1:]))
-                    elif samples.is_costly or part is not batch:
+                    if samples.is_costly or part is not batch:
                         kept[at] = kept.get(at) or self.enter_context(closing(Spool()))
                         kept[at].append(part)
         return [kept.get(at, samples) for at in range(len(parts))]
 
+    @torch.no_grad()
     def _features_of(self, view: int, batch: Tensor) -> Tensor:
-        with torch.no_grad():
-            return self.scorer.features_of(view, batch.to(self.device)).cpu()
+        return self.scorer.features(batch.to(self.device), [view])[0].cpu()
+
+    @torch.no_grad()
+    def _add_turns(self, samples: Samples) -> None:
+        local = [at for at, view in enumerate(self.scorer.views) if view.is_local]
+        can_turn = local and self.scorer.extractor.roi is None  # a region means a fixed place
+        count = count_turns(self.thumbnails, samples.shape[1:]) if can_turn else 0
+        self.turns = [count * (at in local) for at in range(len(self.features))]
+        spools: list[Any] = [self.features[at] for at in local]
+        for turn in range(1, count + 1):
+            for batch in self._chunks(samples, None):
+                images = turned(batch.to(self.device), 2 * math.pi * turn / (count + 1))
+                for spool, part in zip(spools, self.scorer.features(images, local), strict=True):
+                    spool.append(part)
 
     def _survey(self, samples: Samples, roi: Any, title: str | None) -> Iterator[Tensor]:
         """Yield the samples, and note on the way what is needed of the input itself."""

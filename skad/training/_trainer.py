@@ -67,7 +67,7 @@ class Trainer:
     def weigh_views(self, used: np.ndarray) -> None:
         """Once for all the fits that follow, so that their scores can be compared."""
         if not self.previous:
-            self.data.scorer.weigh(self._sets(used))
+            self.data.scorer.weigh(self._sets(used, with_turns=False))
 
     def start(self, used: np.ndarray, blank: bool = False) -> tuple[Scorer, Ensemble]:
         """Views with their scalers, and their networks before this fit's training.
@@ -141,8 +141,9 @@ class Trainer:
 
     def measure(self, scorer: Scorer, wanted: np.ndarray) -> np.ndarray:
         """The error and the heat map's peak of each `wanted` row; NaN for the others."""
-        mine = np.full((len(self.data.features[0]), 2), np.nan)
-        if len(rows := np.flatnonzero(wanted[self.processes.share])):
+        wanted = wanted[self.processes.share]
+        mine = np.full((len(wanted), 2), np.nan)
+        if len(rows := np.flatnonzero(wanted)):
             step = min(chunk_length(features.shape) for features in self.data.features)
             parts = (
                 [features.read(part).to(self.device) for features in self.data.features]
@@ -173,7 +174,8 @@ class Trainer:
         return kept
 
     def _n_batches(self, used: np.ndarray) -> int:
-        plan, n_rows = self.plans[0], self.data.scorer.views[0].n_rows(int(used.sum()))
+        plan, n_samples = self.plans[0], int(used.sum()) * (1 + self.data.turns[0])
+        n_rows = self.data.scorer.views[0].n_rows(n_samples)
         count = math.ceil(n_rows / plan.batch_size)
         return max(1, min(count, n_rows // 2)) if plan.architecture.batch_norm else count
 
@@ -191,18 +193,21 @@ class Trainer:
         seed = self.seed, self.processes.rank
         batches = Batches(scaled(self._sets(used)), sizes, self._n_batches(used), self.plans, seed)
         if held_out[self.processes.share].any():
-            rows = scaled(self._sets(held_out, is_held_out=True))
+            rows = scaled(self._sets(held_out, is_held_out=True, with_turns=False))
             batches.valid = Batches(rows, sizes, math.ceil(len(rows[0]) / sizes[0]))
         return batches
 
-    def _sets(self, mask: np.ndarray, is_held_out: bool = False) -> list[TrainingSet]:
-        rows, gather = np.flatnonzero(mask[self.processes.share]), self.processes.gather
-        if not is_held_out and not all(gather(len(rows))):
+    def _sets(
+        self, mask: np.ndarray, is_held_out: bool = False, with_turns: bool = True
+    ) -> list[TrainingSet]:
+        mask, gather = mask[self.processes.share], self.processes.gather
+        if not is_held_out and not all(gather(mask.any())):
             raise ValueError(f"There are too few samples for {self.processes.size} processes.")
-        return [
-            TrainingSet(Subset(features, rows), self.data.form, gather, self.seed, is_held_out)
-            for features in self.data.features
-        ]
+        subsets = (
+            Subset(features, np.flatnonzero(np.tile(mask, 1 + turns * with_turns)))
+            for features, turns in zip(self.data.features, self.data.turns, strict=True)
+        )
+        return [TrainingSet(own, self.data.form, gather, self.seed, is_held_out) for own in subsets]
 
 
 def net_of(

@@ -98,16 +98,16 @@ def _is_composite(params: Parameters) -> bool:
 
 
 def _on_pixels_and_edges(pixels: type[View], form: InputFormat, size: tuple[int, int]) -> _Choice:
-    whole = (form.shape[0], *_at_most(size, _PIXEL_SIDE))
+    shape = (form.shape[0], *_at_most(size, _PIXEL_SIDE))
     # Small images are enlarged, or a few positions would cover all of them.
     zoom = min(max(_EDGE_SIDE / math.sqrt(math.prod(size)), 1), 2)
     edges = edge_backbone(form, [max(zoom * side, 16) for side in size])
     detail = {"evening": 0.15, "relative": 0.5, "varied_at": (0.007, 0.014), **_DETAIL}
-    layout: Any = {"floor": _FLOOR, "weight": 0.2 * _whole_share(size), "weight_if_varied": 0.05}
+    whole: Any = {"floor": _FLOOR, "in_map": False, "needs_alignment": True}
     return [edges], [
-        pixels(shape=whole, in_map=False, floor=_FLOOR, weight=0.02, weight_if_varied=0.85),
+        pixels(shape=shape, weight=0.02, weight_if_varied=0.85, **whole),
         EdgeView(backbone=0, weight=1.0, weight_if_varied=0.15, **detail),
-        LayoutView(backbone=0, **layout),
+        LayoutView(backbone=0, weight=0.3 * _whole_share(size), weight_if_varied=0.03, **whole),
     ]
 
 
@@ -138,12 +138,12 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
         view.weight, view.weight_if_varied = 1 / len(views), 0.25 / len(views)
     share = _whole_share(size)
     # Of a few small images, the transformer learns more.
-    views[0].halved_at = 10 * (len(views) - 1) * share**2
+    views[0].halved_at = 12 * (len(views) - 1) * share**2
     views[-1].varied_at = (0.028, 0.044)
     whole: Any = {"floor": _FLOOR, "in_map": False}
     return backbones, [
         *views,
-        LayoutView(backbone=0, weight=0.18 * share, weight_if_varied=0.05, **whole),
+        LayoutView(backbone=0, weight=0.3 * share, weight_if_varied=0.03, **whole),
         PooledView(backbone=at, weight=0.05 * share, weight_if_varied=0.75, **whole),
     ]
 

@@ -42,7 +42,7 @@ class ContrastView(View):
         return None
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
-        values = np.concatenate(data.gather(torch.cat([*data.chunks(2000)]).numpy()))
+        values = data.gathered(2000).numpy()
         low, median, high = np.quantile(values, [0.05, 0.5, 0.95], axis=0)
         # A few images tell little of the spread, so it is taken wider.
         spread = np.maximum(np.maximum(high - median, median - low) / 1.64, _LEAST_SPREAD)

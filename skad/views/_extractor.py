@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -57,8 +57,10 @@ class Extractor(nn.Module):
             self._store = check_memory(memory).cache(_stored, ignore=["compute"], verbose=0)
             self._key = joblib.hash((list(map(identity_of, self.backbones)), self.in_bfloat16))
 
-    def forward(self, x: Tensor, only: int | None = None) -> tuple[Tensor, list[list[Tensor]]]:
-        """The batch as the views see it, and the maps of each backbone, or of `only` one."""
+    def forward(
+        self, x: Tensor, only: Container[int | None] | None = None
+    ) -> tuple[Tensor, list[list[Tensor]]]:
+        """The batch as the views see it, and the maps of each backbone, or of `only` some."""
         if self.inside is not None:
             inside = self.inside.to(x.device)
             colour = (x * inside).sum((2, 3), keepdim=True) / inside.sum()
@@ -72,11 +74,11 @@ class Extractor(nn.Module):
             for maps in zip(*each, strict=True)
         ]
 
-    def _run(self, x: Tensor, only: int | None = None) -> list[list[Tensor]]:
+    def _run(self, x: Tensor, only: Container[int | None] | None = None) -> list[list[Tensor]]:
         dtype = torch.bfloat16 if self.in_bfloat16 else torch.float32
         with torch.autocast(x.device.type, dtype) if self.in_bfloat16 else nullcontext():
             return [
-                [m.to(dtype) for m in backbone(x)] if only in (None, at) else []
+                [m.to(dtype) for m in backbone(x)] if only is None or at in only else []
                 for at, backbone in enumerate(self._rounded or self.backbones)
             ]
 

@@ -22,6 +22,7 @@ class LayoutView(View):
 
     pooling: Literal["mean", "peak"] = "peak"
     in_map: bool = False
+    needs_alignment: bool = True
     evening: float = 0.5
     sigma: float | None = 0
     peak_share: float = 0.02
@@ -41,16 +42,10 @@ class LayoutView(View):
             network = Architecture(shape, (128,), 256, n_active=32)
         return Plan(network, Objective(), 1.0, 32, 3e-3, steps=384, blotches=max(shape[1:]))
 
-    def relevance(self, data: TrainingSet) -> float:
-        """How much of the variance the place explains: little in a texture or a loose part."""
-        grids = _sample(data)
-        at_a_place, overall = grids.var(0).mean(), grids.var((0, 2, 3)).mean()
-        return float((1 - at_a_place / (overall + 1e-30)).nan_to_num().clamp(0.2, 1))
-
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         """From each place's own mean, along the directions in which places vary most."""
         assert plan is not None
-        grids = _sample(data).movedim(1, -1)
+        grids = data.gathered(_MOST_IMAGES).movedim(1, -1)
         rows = (grids - (mean := grids.mean(0))).flatten(0, -2)
         variances, axes = torch.linalg.eigh((rows.T @ rows).double() / len(rows))
         floor, count = 0.05 * variances.mean() + 1e-9, plan.architecture.shape[0]
@@ -59,11 +54,6 @@ class LayoutView(View):
 
     def error_maps(self, features: Tensor) -> list[Tensor]:
         return [errors.mean(1) for errors in super().error_maps(features)]
-
-
-def _sample(data: TrainingSet) -> Tensor:
-    """The same grids in every process."""
-    return torch.cat(data.gather(torch.cat([*data.chunks(_MOST_IMAGES)])))
 
 
 def _roughly(features: Tensor, grid: tuple[int, int]) -> Tensor:

@@ -17,6 +17,7 @@ from skad.views._view import Plan, TrainingSet, View
 
 _MOST_ROWS, _ROWS_AN_IMAGE, _ROWS_AT_ONCE = 2**16, 512, 2**12
 _MOST_IMAGES, _FEW_IMAGES = 320, 48
+_SHARED = 0.7
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -29,8 +30,9 @@ class PositionView(View):
 
     name = "features by position"
     unused: ClassVar[tuple[str, ...]] = ("asymmetric",)
-    reads_few = True
+    is_local = True
     faintest: ClassVar[float] = 0.05  # the share of the mean variance at which whitening levels off
+    n_active: ClassVar[int] = 16  # of the sparse code's units
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
         return stack([self._neighbourhoods(m) for m in maps])
@@ -44,9 +46,8 @@ class PositionView(View):
     def default_plan(self, sparse: bool) -> Plan:
         network = Architecture(self.shape[:1], (256,), 32)
         if sparse:  # a dictionary: one layer each way, and a wide code
-            network = Architecture(
-                self.shape[:1], (), 512, n_active=min(16, self.shape[0] // 4 + 1)
-            )
+            n_active = min(self.n_active, self.shape[0] // 4 + 1)
+            network = Architecture(self.shape[:1], (), 512, n_active=n_active)
         return Plan(network, Objective(focus=2.0), 0, 512, 3e-3, steps=384, steps_per_sample=1.6)
 
     def plan(self, params: Parameters) -> Plan | None:
@@ -164,9 +165,14 @@ class PositionView(View):
 class TokenView(PositionView):
     """A transformer's tokens, which know their neighbours, averaged over its later blocks."""
 
+    faintest = 0.15
+    n_active = 8
+
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
-        tokens = torch.stack([m.movedim(1, -1) for m in maps[len(maps) // 3 :]])
-        return F.layer_norm(tokens, tokens.shape[-1:]).mean(0).movedim(-1, 1)
+        tokens = torch.stack([m.movedim(1, -1) for m in maps[len(maps) // 2 :]])
+        tokens = F.layer_norm(tokens, tokens.shape[-1:]).mean(0)
+        # Attention spreads an image's light and pose over all its tokens, and those are no defect.
+        return (tokens - _SHARED * tokens.mean((1, 2), keepdim=True)).movedim(-1, 1)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -39,20 +39,15 @@ class Scorer(nn.Module):
     def explain(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The scores and the heat maps of a batch of the input."""
         x, maps = self.extractor(x)
-        features = self._features(x, maps)
+        features = _features(self.views, x, maps)
         scores, heat = self.judge(features, with_heat=True)
         view = self.views[self.finest]
         return scores, view.locate(heat, features[self.finest], _maps_of(view, maps))
 
-    def features(self, x: Tensor) -> list[Tensor]:
-        """What each view reconstructs of a batch of the input."""
-        return self._features(*self.extractor(x))
-
-    def features_of(self, at: int, x: Tensor) -> Tensor:
-        """Those of one view, for which only its own backbone runs."""
-        view = self.views[at]
-        x, maps = self.extractor(x, only=view.backbone)
-        return view.features(x, _maps_of(view, maps))
+    def features(self, x: Tensor, only: Sequence[int] | None = None) -> list[Tensor]:
+        """What each view, or `only` some, reconstruct of a batch of the input."""
+        views = self.views if only is None else [self.views[at] for at in only]
+        return _features(views, *self.extractor(x, {view.backbone for view in views}))
 
     def judge(self, features: Sequence[Tensor], with_heat: bool = False) -> tuple[Tensor, Any]:
         """Scores from features; and with them, if wanted, heat maps."""
@@ -76,12 +71,12 @@ class Scorer(nn.Module):
     def weigh(self, data: Sequence[TrainingSet]) -> None:
         """Where each image shows another subject, new details are normal, and the whole counts."""
         for view, own in zip(self.views, data, strict=True):
+            view.weight *= view.relevance(own)
+        for view, own in zip(self.views, data, strict=True):
             if view.varied_at:
                 share = float(np.interp(view.variety(own), view.varied_at, (0, 1)))
                 for each in (v for v in self.views if v.weight_if_varied is not None):
                     each.weight += share * (each.weight_if_varied - each.weight)
-        for view, own in zip(self.views, data, strict=True):
-            view.weight *= view.relevance(own)
 
     def measure(self, features: Sequence[Tensor]) -> Tensor:
         """Each sample's score, beside the highest value of its heat map."""
@@ -92,8 +87,9 @@ class Scorer(nn.Module):
         """A copy on the CPU, in float32 and without a cache."""
         return Scorer(self.extractor.copy(), copy.deepcopy(self.views)).cpu()
 
-    def _features(self, x: Tensor, maps: list[list[Tensor]]) -> list[Tensor]:
-        return [view.features(x, _maps_of(view, maps)) for view in self.views]
+
+def _features(views: Sequence[View], x: Tensor, maps: list[list[Tensor]]) -> list[Tensor]:
+    return [view.features(x, _maps_of(view, maps)) for view in views]
 
 
 def _maps_of(view: View, maps: list[list[Tensor]]) -> list[Tensor]:

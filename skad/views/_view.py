@@ -26,7 +26,7 @@ from skad.nn import (
 )
 from skad.synthetic import image_anomalies
 
-_USUAL_SAMPLES = 32
+_USUAL_SAMPLES, _ALIGNED_SAMPLES = 32, 128
 
 VIEWS: dict[str, type["View"]] = {}  # by the name that a saved file gives them
 
@@ -84,6 +84,10 @@ class TrainingSet:
     def chunks(self, most: int | None = None) -> Iterator[Tensor]:
         return read_chunks(self.samples, self.spread(most))
 
+    def gathered(self, most: int) -> Tensor:
+        """Up to `most` samples of each process, the same in all of them."""
+        return torch.cat(self.gather(torch.cat([*self.chunks(most)])))
+
     def total(self, parts: Iterator[Any]) -> Any:
         """The sum of `parts`, over all processes."""
         return functools.reduce(operator.add, self.gather(functools.reduce(operator.add, parts)))
@@ -103,10 +107,9 @@ class View(nn.Module):
     plain: bool = False  # the papers' error, without skad's refinements
     weight: float = 1.0  # the power of its error in the product of all views'
     weight_if_varied: float | None = None  # that power, where every image shows another subject
-    varied_at: tuple[float, float] | None = (
-        None  # the `variety` over which all powers move to those
-    )
+    varied_at: tuple[float, float] | None = None  # the `variety` over which it moves to that
     halved_at: float = 0  # its weight is half with so few samples, if it needs many
+    needs_alignment: bool = False  # its weight falls where parts move about, or have no place
     in_map: bool = True  # its errors enter the score position by position, not after pooling
     floor: float = 0.0  # the share of its usual error that is added to every error
     evening: float = 0.0  # errors are divided by their position's usual error to this power
@@ -119,7 +122,7 @@ class View(nn.Module):
     # The share of the samples that each round of screening drops, in multiples of `contamination`.
     suspects: ClassVar[tuple[int, ...]] = (3, 3, 3, 3, 2)
     has_frames: ClassVar[bool] = True  # of which some may be blank, or otherwise broken as a whole
-    reads_few: ClassVar[bool] = False  # of the training samples, so it may compute them on demand
+    is_local: ClassVar[bool] = False  # it learns from positions, wherever and however they lie
     anomalies: ClassVar = staticmethod(image_anomalies)
 
     def __init_subclass__(cls) -> None:
@@ -174,7 +177,12 @@ class View(nn.Module):
 
     def relevance(self, data: TrainingSet) -> float:
         """The share of its weight that it deserves on these samples."""
-        return data.size / (data.size + self.halved_at)
+        share = 1 / (1 + (self.halved_at / data.size) ** 2)
+        if self.needs_alignment:  # how much of the variance the place explains
+            grids = data.gathered(_ALIGNED_SAMPLES).float()
+            at_a_place, overall = grids.var(0).mean(), grids.var((0, 2, 3)).mean()
+            share *= float((1 - at_a_place / (overall + 1e-30)).nan_to_num().clamp(0.2, 1)) ** 2
+        return share
 
     def variety(self, data: TrainingSet) -> float:
         """How much the training images differ as a whole. Needed only with `varied_at`."""
