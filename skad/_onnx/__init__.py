@@ -57,7 +57,7 @@ def to_onnx(
         import_extra("onnxruntime", "quantize")
         from skad._onnx._int8 import quantized, thresholds_of
 
-        graph = quantized(trace(model), samples)
+        graph = quantized(trace(model), model.scorer, samples)
         thresholds = thresholds_of(graph, detector, samples)
     add_ends(graph, detector, shape, thresholds[0])
     describe(graph, detector, *thresholds)

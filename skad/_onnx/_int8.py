@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,40 +21,64 @@ from skad._onnx._file import is_large, save
 from skad._warn import warn
 from skad.detectors import AutoencoderDetector, Reference, Rule, Threshold
 from skad.inputs import Computed, Samples, Subset, read_chunks
+from skad.views import Scorer
 
 _SOME, _FEWEST_UNSEEN = 32, 10
 _BETWEEN_CONVOLUTIONS = ("Relu", "Add", "MaxPool")
+_PRODUCTS = ["MatMul", "Gemm"]
 _MOST_NOISE = 0.05  # as a share of the threshold
 
 
-def quantized(model: onnx.ModelProto, samples: Samples) -> onnx.ModelProto:
-    """Only the backbones, since whitening and small differences would magnify the rounding."""
-    backbones: dict[str, list[onnx.NodeProto]] = {}
-    for node in model.graph.node:  # torch notes the module that each comes from
-        scopes = {note.key: note.value for note in node.metadata_props}.get("namespace", "")
-        if found := re.search(r"extractor\.backbones\.\d+\.network", scopes):
-            backbones.setdefault(found[0], []).append(node)
-    inside = {node.name for nodes in backbones.values() for node in nodes}
-    convolutions = [name for nodes in backbones.values() for name in _convolutions(nodes)]
-    with _quietly():
-        if convolutions:
-            model = _with_fixed_ranges(model, convolutions, samples)
-        model = _with_blockwise_products(model, inside)
-    if not convolutions and all(node.op_type != "MatMulNBits" for node in model.graph.node):
+def quantized(model: onnx.ModelProto, scorer: Scorer, samples: Samples) -> onnx.ModelProto:
+    """The backbones, and the networks that run at every position.
+
+    Whitening and the differences stay in float32, since they would magnify the rounding.
+    """
+    optimizer.fold_constants(model)  # weights that tiles share are still behind a Transpose
+    backbones = [
+        _nodes_of(model, f"extractor.backbones.{at}.network")
+        for at in range(len(scorer.extractor.backbones))
+    ]
+    shapes = {weights.name: weights.dims for weights in model.graph.initializer}
+    products = {
+        node.name: shapes[node.input[1]]
+        for nodes in backbones
+        for node in nodes
+        if node.op_type == "MatMul" and node.input[1] in shapes
+    }
+    # A product that narrows follows a transformer's activation, where a few values dwarf the rest.
+    narrowing = {name for name, shape in products.items() if shape[0] > shape[-1]}
+    fixed = [name for nodes in backbones for name in _convolutions(nodes)]
+    fixed += products.keys() - narrowing
+    if not fixed and not narrowing:
         raise ValueError("This backbone has no layers that int8 would speed up. Omit quantize.")
-    return model
+    for at, view in enumerate(scorer.views):
+        nodes = _nodes_of(model, f"views.{at}.network") if view.is_local else []
+        fixed += [node.name for node in nodes if node.op_type == "Gemm"]
+    with _quietly():
+        model = _with_fixed_ranges(model, fixed, samples) if fixed else model
+        return _with_blockwise_ranges(model, narrowing)
+
+
+def _nodes_of(model: onnx.ModelProto, module: str) -> list[onnx.NodeProto]:
+    """torch notes the module that each node comes from."""
+    return [
+        node
+        for node in model.graph.node
+        if any(note.key == "namespace" and module in note.value for note in node.metadata_props)
+    ]
 
 
 def _convolutions(nodes: list[onnx.NodeProto]) -> list[str]:
-    """With what lies between them. The first, on the pixels, would double the error in scores."""
-    first = next((node.input[1] for node in nodes if node.op_type == "Conv"), None)
+    """With what lies between them. A lone one, which cuts the image into patches, costs little."""
     names, outputs = [], set[str]()
     for node in nodes:
         is_between = node.op_type in _BETWEEN_CONVOLUTIONS and not outputs.isdisjoint(node.input)
-        if is_between or (node.op_type == "Conv" and node.input[1] != first):
+        if is_between or node.op_type == "Conv":
             names.append(node.name)
             outputs.update(node.output)
-    return names
+    kernels = {node.input[1] for node in nodes if node.op_type == "Conv"}
+    return names if len(kernels) > 1 else []
 
 
 def _with_fixed_ranges(
@@ -66,21 +89,21 @@ def _with_fixed_ranges(
             model,
             path := Path(folder, "int8.onnx"),
             _Feeds(_some(samples)),
-            op_types_to_quantize=["Conv", *_BETWEEN_CONVOLUTIONS],
+            op_types_to_quantize=["Conv", *_BETWEEN_CONVOLUTIONS, *_PRODUCTS],
             nodes_to_quantize=names,
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             use_external_data_format=is_large(model),
+            extra_options={"OpTypesToExcludeOutputQuantization": _PRODUCTS},
         )
         return onnx.load(path)
 
 
-def _with_blockwise_products(model: onnx.ModelProto, names: set[str]) -> onnx.ModelProto:
-    """A few of a transformer's values dwarf the rest, so each block of values has its own range."""
+def _with_blockwise_ranges(model: onnx.ModelProto, names: set[str]) -> onnx.ModelProto:
+    """Slower than one fixed range, but a huge value blurs only its own block."""
     # Imported here, since the import itself sets up logging.
     from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 
-    optimizer.fold_constants(model)  # weights that tiles share are still behind a Transpose
     others = [node.name for node in model.graph.node if node.name not in names]
     # Level 4 rounds the activations too.
     config = nbits.DefaultWeightOnlyQuantConfig(bits=8, is_symmetric=True, accuracy_level=4)

@@ -109,7 +109,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
         reference, odd = Reference.of(fit.measures[chosen], Rule.of(self), unseen, fit.all_errors)
         self._set_thresholds(reference)
         if not self.contamination:
-            warn_of_outliers(source, np.union1d(rows[fit.outliers], rows[chosen][odd]))
+            warn_of_outliers(source, np.union1d(rows[~fit.split.usable], rows[chosen][odd]))
 
     def fit_predict(self, X: Any, y: Any = None, groups: Any = None) -> np.ndarray:
         """`fit`, then `predict` on the same `X`."""

@@ -26,7 +26,7 @@ from skad.inputs import (
     read_chunks,
     samples_in,
 )
-from skad.training._copies import fingerprints, thumbnails
+from skad.training._copies import fingerprints, recur_by_chance, thumbnails
 from skad.training._device import runs_in_bfloat16
 from skad.training._distributed import Processes
 from skad.training._model import Model
@@ -46,6 +46,7 @@ class TrainingData(ExitStack):
     features : the share, as each view sees it
     turns : for each view, how many turned copies of the whole share follow it there
     prints, thumbnails : of all the rows
+    rows_recur : whether two equal rows may be different samples, as with a few categories
     digest : a hash of all the data, if a checkpoint needs one
     """
 
@@ -69,6 +70,8 @@ class TrainingData(ExitStack):
         if not is_surveyed_first:
             self._conclude_survey(previous)
         self._add_turns(samples)
+        self.has_frames = self.scorer.views[0].has_frames
+        self.rows_recur = not self.has_frames and recur_by_chance(self.thumbnails)
         names = getattr(self.params, "feature_names_in_", None)
         self.features[0] = self.scorer.views[0].screen(self.features[0], rows, names)
 

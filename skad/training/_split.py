@@ -8,9 +8,12 @@ from skorch.callbacks import LoadInitState, LRScheduler, ParamMapper
 
 from skad._parameters import Parameters, named_callbacks
 from skad._warn import warn
-from skad.training._copies import linked
+from skad.training._copies import among, find_originals, linked
+from skad.training._outliers import far_from_the_rest
+from skad.training._reading import TrainingData
 
-_FOLDS, _CROSS_FIT_BELOW = 4, 100
+_CROSS_FIT_BELOW, _FOUR_FOLDS_BELOW = 100, 16
+_ENOUGH_TO_GO_ON = 20
 _USUAL, _MOST_HELD_OUT, _FEWEST = 20, 5000, 4
 
 
@@ -18,16 +21,45 @@ _USUAL, _MOST_HELD_OUT, _FEWEST = 20, 5000, 4
 class Split:
     """Masks over the rows of a fit."""
 
+    usable: np.ndarray  # all but the gross outliers
     held_out: np.ndarray  # kept out of the detector's training
     folds: list[np.ndarray]  # if none is: each is scored by a fit on the other rows
     reference: np.ndarray  # whose errors set the threshold: one of each set of copies
+    starts_over: bool = False  # in a warm start, the folds train from scratch
+
+    @property
+    def training(self) -> np.ndarray:
+        return self.usable & ~self.held_out
 
     @property
     def is_unseen(self) -> bool:
         return bool(self.folds or self.held_out.any())
 
 
-def choose_split(
+def split_rows(
+    data: TrainingData,
+    groups: np.ndarray | None,
+    known: np.ndarray,
+    n_reference: int,
+    rng: np.random.Generator,
+) -> Split:
+    """Earlier fits have trained on the `known` fingerprints, and held out `n_reference` rows."""
+    params, n = data.params, len(data.prints)
+    usable = ~far_from_the_rest(data.thumbnails) if data.has_frames else np.ones(n, bool)
+    originals = np.arange(n)
+    if not data.rows_recur:
+        # In a table, a gap also surrounds the rows that merely share their categories.
+        reach = 0 if groups is not None else np.inf if data.has_frames else 0.5
+        originals = find_originals(data.prints, data.thumbnails, reach)
+    trained = among(data.prints, known)
+    least = min(n_reference, _ENOUGH_TO_GO_ON) if params.validation_fraction == "auto" else 0
+    # With all the earlier rows at hand, folds can start from scratch and need no new ones.
+    starts_over = bool((~trained).sum() < least and trained.sum() == len(known))
+    spent = np.zeros(n, bool) if starts_over else trained
+    return _choose(params, usable, originals, groups, spent, least, rng, starts_over)
+
+
+def _choose(
     params: Parameters,
     usable: np.ndarray,
     originals: np.ndarray,
@@ -35,7 +67,7 @@ def choose_split(
     trained: np.ndarray,
     least: int,
     rng: np.random.Generator,
-    must_cross_fit: bool,
+    starts_over: bool,
 ) -> Split:
     """Copies, which share a number in `originals`, and `groups` each stay on one side.
 
@@ -58,7 +90,7 @@ def choose_split(
             warn(
                 f"With {n} normal samples, the threshold comes from training errors, which run low."
             )
-        return Split(nothing, [], distinct)
+        return Split(usable, nothing, [], distinct)
 
     sizes = np.bincount(group_of, distinct)
     if np.count_nonzero(sizes) < 2:
@@ -72,13 +104,13 @@ def choose_split(
         )
     wanted = max(_n_held_out(params, n), least)
     is_small = n < _CROSS_FIT_BELOW or wanted > n / 4
-    if must_cross_fit or (is_small and _fraction(params) == "auto" and not _is_steered(params)):
+    if starts_over or (is_small and _fraction(params) == "auto" and not _is_steered(params)):
         # Dealt from the largest down, so that the folds come out about even.
         order = order[np.argsort(-sizes[order], kind="stable")]
-        count = min(len(order), _FOLDS)
+        count = min(len(order), 4 if n < _FOUR_FOLDS_BELOW else 3)
         folds = [np.isin(group_of, order[at::count]) & usable for at in range(count)]
         require_samples(n_new, rate)
-        return Split(nothing, folds, distinct & np.isin(group_of, order))
+        return Split(usable, nothing, folds, distinct & np.isin(group_of, order), starts_over)
 
     if _fraction(params) == "auto":
         wanted = min(wanted, max(n // 2, least))
@@ -89,7 +121,7 @@ def choose_split(
     require_samples(size := int((held_out & distinct).sum()), rate, n)
     if size < 5:
         warn(f"The threshold comes from only {size} held-out samples. Expect false alarms.")
-    return Split(held_out, [], held_out & distinct)
+    return Split(usable, held_out, [], held_out & distinct)
 
 
 def require_samples(n: int, false_alarm_rate: float | None, given: int | None = None) -> None:

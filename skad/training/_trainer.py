@@ -60,7 +60,7 @@ class Trainer:
         """Enough for the view that counts most. Longer, the others learn their images by heart."""
         weights = [view.weight for view in self.data.scorer.views[: len(self.plans)]]
         plan, n = self.plans[int(np.argmax(weights))], int(used.sum())
-        steps = min(plan.steps, 60 + plan.steps_per_sample * n)
+        steps = min(plan.steps, plan.least_steps + plan.steps_per_sample * n)
         enough = min(max(round(steps / self._n_batches(used)), 2), plan.most_epochs)
         return int(chosen(self.recipe.max_epochs, enough))
 

@@ -30,7 +30,7 @@ _SMALL_SIDE, _PIXEL_SIDE, _EDGE_SIDE, _DINO_SIDE, _RESNET_SIDE = 32, 128, 256, 2
 # Of a transformer's twelve blocks. The last ones see the subject, and not its details.
 _BLOCKS, _POOLED_BLOCKS = (1, 2, 3, 6, 8, 9), (1, 2, 3, 8, 11, 12)
 _FLOOR = 0.1
-_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.005, "most_peaks": 12}
+_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.005, "most_peaks": 32}
 _LONGEST = 8  # times the side of a square of the same area
 
 _Choice = tuple[list[Backbone], list[View]]

@@ -35,15 +35,8 @@ class PixelView(View):
         widths = (*_WIDTHS, *_WIDTHS[-1:] * depth)[:depth] if depth > 1 else (64,)
         latent_dim = 48 if math.prod(self.shape[1:]) > 64 * 64 else 24
         network = Architecture(self.shape, widths, latent_dim)
-        return Plan(
-            network,
-            Objective(),
-            0.5 if self.plain else 1.0,
-            64,
-            lr=3e-3,
-            steps=600,
-            steps_per_sample=3,
-        )
+        noise, lr = (0.5, 3e-3) if self.plain else (1.0, 5e-3)
+        return Plan(network, Objective(), noise, 64, lr, steps=600, steps_per_sample=3)
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         assert plan is not None and data.form.values is not None

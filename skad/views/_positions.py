@@ -48,7 +48,8 @@ class PositionView(View):
         if sparse:  # a dictionary: one layer each way, and a wide code
             n_active = min(self.n_active, self.shape[0] // 4 + 1)
             network = Architecture(self.shape[:1], (), 512, n_active=n_active)
-        return Plan(network, Objective(focus=2.0), 0, 512, 3e-3, steps=384, steps_per_sample=1.6)
+        length: Any = {"steps": 256, "least_steps": 44, "steps_per_sample": 1.1}
+        return Plan(network, Objective(focus=2.0), 0, 512, 3e-3, **length)
 
     def plan(self, params: Parameters) -> Plan | None:
         plan = super().plan(params)
@@ -187,7 +188,7 @@ class EdgeView(PositionView):
         return maps[0]
 
     def default_plan(self, sparse: bool) -> Plan:
-        plan = replace(super().default_plan(sparse), steps=240)
+        plan = super().default_plan(sparse)
         return plan.with_network(latent_dim=256) if sparse else plan
 
     def variety(self, data: TrainingSet, channels: slice = slice(None)) -> float:

@@ -26,7 +26,7 @@ from skad.nn import (
 )
 from skad.synthetic import image_anomalies
 
-_USUAL_SAMPLES, _ALIGNED_SAMPLES = 32, 128
+_USUAL_SAMPLES, _ALIGNED_SAMPLES = 16, 128
 
 VIEWS: dict[str, type["View"]] = {}  # by the name that a saved file gives them
 
@@ -42,7 +42,8 @@ class Plan:
     lr: float
     steps: int
     most_epochs: int = 200
-    steps_per_sample: float = math.inf  # beyond the first 60, so that few samples fit sooner
+    least_steps: int = 60
+    steps_per_sample: float = math.inf  # beyond those, so that few samples fit sooner
     blotches: int = 8  # along each side of an image's noise
     anneal: bool = True
 
