@@ -54,13 +54,6 @@ def deviation(detector: AutoencoderDetector, scores: np.ndarray) -> np.ndarray:
     return detector._threshold.deviation(scores)
 
 
-def p_values(detector: AutoencoderDetector, scores: np.ndarray) -> np.ndarray:
-    """Those of scores that are already known; NaN without a score or held-out errors."""
-    reference = detector._reference
-    values = detector._threshold.p_values(scores, reference.errors)
-    return np.where(reference.unseen & ~np.isnan(scores), values, np.nan)
-
-
 def bounds(detector: AutoencoderDetector) -> list[float]:
     """The threshold, after the lower bound if there is one that a score can fall below."""
     upper = detector.threshold_

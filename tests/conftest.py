@@ -1,8 +1,15 @@
+import os
+
 import numpy as np
 import pytest
+import torch
 from sklearn.datasets import load_digits
 
 from tests.data import parts, rows
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, for its children too
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

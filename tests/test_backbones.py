@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import pickle
@@ -163,3 +164,15 @@ def test_a_size_that_a_module_cannot_take_is_named(images):
     module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 20 * 20, 4))
     with pytest.raises(ValueError, match="fixed input size"):
         CAEDetector(backbone=module).fit(images)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_the_copy_for_bfloat16_computes_the_same_and_is_not_saved(name, images, tmp_path):
+    quick = {"pooling": "peak", "image_size": 32, "validation_fraction": 0, **QUICK}
+    detector = CAEDetector(backbone=timm_folder(tmp_path, name), precision="bfloat16", **quick)
+    extractor = copy.deepcopy(detector.fit(images[:6]))._model.scorer.extractor
+    x = torch.from_numpy(images[:2]).movedim(-1, 1)
+    assert all(weight.dtype == torch.float32 for weight in extractor.parameters())
+    for rounded, exact in zip(extractor(x)[1][0], extractor.copy()(x)[1][0], strict=True):
+        assert rounded.dtype == torch.bfloat16
+        assert (rounded - exact).norm() < 0.03 * exact.norm()

@@ -170,13 +170,14 @@ def test_a_table_exports_quietly_with_its_column_names(table, tmp_path, recwarn)
 
 
 class Mixed(torch.nn.Module):
-    """Convolutions, and a matrix product at each position as in a transformer."""
+    """Convolutions, and two matrix products at each position as in a transformer."""
 
     def __init__(self):
         super().__init__()
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            self.convolutions, self.linear = small_backbone(), torch.nn.Linear(16, 16)
+            self.convolutions = small_backbone()
+            self.linear = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Linear(32, 16))
 
     def forward(self, images):
         return self.linear(self.convolutions(images).movedim(1, -1)).movedim(-1, 1)

@@ -9,6 +9,8 @@ from sklearn.metrics import roc_auc_score
 
 from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector
 from skad.nn import ACB, Backbone, BackboneSpec, EdgeFilters
+from skad.training._copies import thumbnails
+from skad.training._turns import count_turns
 from tests.data import QUICK, parts, small_backbone
 
 BACKBONES = [None, small_backbone()] + ["auto"] * ("SKAD_TEST_HUB" in os.environ)
@@ -61,6 +63,27 @@ def test_training_is_what_finds_a_detail_on_a_turning_part():
     untrained = CAEDetector(max_epochs=1, lr=1e-12, validation_fraction=0, random_state=0)
     aucs = [roc_auc_score(y, d.anomaly_score(X)) for d in (trained, untrained.fit(rods(60)))]
     assert aucs[0] > 0.9 > 0.8 > aucs[1]
+
+
+def test_a_few_images_of_a_turning_part_teach_its_other_poses(monkeypatch):
+    X, y = rods(60, seed=1), np.arange(60) >= 30
+    X[30:, 26:30, 26:30] = 170
+
+    def auc():
+        detector = SparseCAEDetector(validation_fraction=0, random_state=0).fit(rods(4))
+        return roc_auc_score(y, detector.anomaly_score(X))
+
+    with_turns = auc()
+    monkeypatch.setattr("skad.training._turns._MOST_TURNS", 0)
+    assert with_turns > 0.9 > 0.8 > auc()
+
+
+@pytest.mark.parametrize(
+    ("X", "turns"),
+    [(rods(4), 15), (rods(20), 2), (rods(40), 0), (boards(4), 0), (parts(6)[..., 0], 0)],
+)
+def test_only_parts_that_turn_get_turned_copies(X, turns):
+    assert count_turns(thumbnails(torch.from_numpy(X[:, None])), X.shape[1:]) == turns
 
 
 def test_the_whole_counts_where_every_image_shows_another_subject():

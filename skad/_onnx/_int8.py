@@ -34,7 +34,7 @@ def quantized(model: onnx.ModelProto, scorer: Scorer, samples: Samples) -> onnx.
 
     Whitening and the differences stay in float32, since they would magnify the rounding.
     """
-    optimizer.fold_constants(model)  # weights that tiles share are still behind a Transpose
+    model = optimizer.optimize(model)  # batch norm has to be folded before the weights are rounded
     backbones = [
         _nodes_of(model, f"extractor.backbones.{at}.network")
         for at in range(len(scorer.extractor.backbones))

@@ -5,6 +5,7 @@ import warnings
 
 import onnx
 import torch
+from onnxscript import optimizer
 from torch import Tensor, nn
 
 from skad._warn import warn
@@ -29,9 +30,12 @@ def trace(model: Model) -> onnx.ModelProto:
             output_names=["anomaly_score", "heat"],
             opset_version=18,
             dynamic_shapes=({0: "n"},),
+            optimize=False,  # it takes a third of the time, and a runtime does the same on loading
             verbose=False,
         )
     assert program is not None
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     return program.model_proto
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from skad._atomic import atomic_path
-from skad._display import p_values, printable
+from skad._display import printable
 from skad.cli import say
 from skad.cli._files import check_output, load_detector, subfolders
 from skad.cli._report import write_report
@@ -187,7 +187,7 @@ def _write_mask(mask: np.ndarray, output: str) -> None:
 
 
 def _write_csv(results: Results, output: str) -> None:
-    columns = results.scores, results.flags, p_values(results.detector, results.scores)
+    columns = results.scores, results.flags, results.detector._p_values_of(results.scores)
     # Excel garbles accents without a byte-order mark. Other readers trip on one, so only if needed.
     encoding = "utf-8" if all(map(str.isascii, results.names)) else "utf-8-sig"
     with atomic_path(output) as scratch, scratch.open("w", encoding=encoding, newline="") as file:

@@ -205,7 +205,12 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
         """The share of held-out normal samples that look at least as odd: a conformal p-value."""
         errors = self.anomaly_score(X)
         self._reference.require_unseen("p_values")
-        return self._threshold.p_values(errors, self._reference.errors)
+        return self._p_values_of(errors)
+
+    def _p_values_of(self, errors: np.ndarray) -> np.ndarray:
+        """NaN for a sample without an error, and for all if none was held out."""
+        values = self._threshold.p_values(errors, self._reference.errors)
+        return np.where(self._reference.unseen & ~np.isnan(errors), values, np.nan)
 
     def score(self, X: Any, y: Any = None) -> float:
         """ROC AUC: against `y`, or without one, against synthetic anomalies made from `X`."""
@@ -256,10 +261,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
         scores[unreadable] = np.nan
         for row in unreadable:
             maps[row][:] = 0
-        flags, p_values = self.is_anomalous(scores), np.full(len(scores), np.nan)
-        if self._reference.unseen:
-            p_values = self._threshold.p_values(scores, self._reference.errors)
-            p_values[unreadable] = np.nan
+        flags, p_values = self.is_anomalous(scores), self._p_values_of(scores)
         names = getattr(self, "feature_names_in_", None)
         found = inspect_maps(maps, sizes, flags & ~np.isnan(scores), self.mask_threshold_, names)
         return Inspection(scores, self.coding_.labels(flags), p_values, maps, *found)

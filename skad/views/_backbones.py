@@ -105,7 +105,7 @@ def for_bfloat16(backbone: Backbone) -> Backbone:
     is_cpu = next(backbone.parameters()).is_cpu
     for module in backbone.modules():
         if type(module) is nn.Conv2d:
-            module.to(torch.bfloat16, memory_format=torch.channels_last)
+            module.bfloat16().to(memory_format=torch.channels_last)
         elif type(module) is nn.Linear:
             module.weight.data = module.weight.T.contiguous().T.bfloat16()  # multiplies faster
         elif is_cpu and hasattr(module, "fused_attn"):

@@ -116,7 +116,7 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
     if params.pooling == "mean":
         name = DINO if is_auto else params.backbone
         backbone = load_backbone(name, form, size, _POOLED_BLOCKS, pooled=True)
-        return [backbone], [PooledView(backbone=0)]
+        return [backbone], [PooledView(backbone=0, absolute=True)]
     side = math.sqrt(math.prod(size))
     backbones = [load_backbone(RESNET if is_auto else params.backbone, form, size, _BLOCKS)]
     if is_auto and params.pooling == "auto":  # the two fail on different defects
@@ -144,7 +144,7 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
     return backbones, [
         *views,
         LayoutView(backbone=0, weight=0.3 * share, weight_if_varied=0.03, **whole),
-        PooledView(backbone=at, weight=0.05 * share, weight_if_varied=0.75, **whole),
+        PooledView(backbone=at, absolute=True, weight=0.05 * share, weight_if_varied=0.75, **whole),
     ]
 
 

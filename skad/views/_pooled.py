@@ -17,6 +17,8 @@ _CENTRE_RADIUS = 0.12
 class PooledView(View):
     """One vector for each image, with most weight at its centre, through a dense network."""
 
+    absolute: bool = False  # the mean absolute error, squared, which no single feature dominates
+
     name = "pooled features"
     unused = ("error", "asymmetric")
     suspects = (6, 3, 3, 3)
@@ -27,8 +29,8 @@ class PooledView(View):
     def default_plan(self, sparse: bool) -> Plan:
         network, noise = Architecture(self.shape, (256,), 48), 2.5
         if sparse:  # a dictionary, whose few active atoms keep it from copying without any noise
-            network, noise = Architecture(self.shape, (), 256, n_active=8), 0
-        return Plan(network, Objective(), noise, 128, lr=3e-3, steps=400, steps_per_sample=6)
+            network, noise = Architecture(self.shape, (), 256, n_active=16), 0
+        return Plan(network, Objective(), noise, 128, lr=3e-3, steps=300, steps_per_sample=6)
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         scaler = super().fit_scaler(data, plan)
@@ -40,7 +42,7 @@ class PooledView(View):
         return self.pool(errors).view(-1, 1, 1)
 
     def pool(self, errors: Tensor) -> Tensor:
-        return errors.mean(1)
+        return errors.sqrt().mean(1).square() if self.absolute else errors.mean(1)
 
     def locate(self, heat: Tensor, features: Tensor, maps: Sequence[Tensor]) -> Tensor:
         """The features are a weighted sum over positions, so their error is one too."""
