@@ -125,7 +125,7 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
     views: list[View] = []
     for at, backbone in enumerate(backbones):
         common = {"backbone": at, "plain": params.error == "plain", "evening": 0.25, **_DETAIL}
-        grid = max(64, math.ceil(max(size) / 8))
+        grid = max(_RESNET_SIDE // 8, math.ceil(max(size) / 8))
         is_tokens = backbone.spec.is_transformer
         views.append(
             TokenView(**common)
