@@ -16,10 +16,11 @@ from tests.data import QUICK, parts, small_backbone
 BACKBONES = [None, small_backbone()] + ["auto"] * ("SKAD_TEST_HUB" in os.environ)
 
 
-def rods(n, seed=0):
+def rods(n, seed=0, degrees=None):
     """A grooved rod, at any angle, on a grainy belt."""
     rng, (y, x) = np.random.default_rng(seed), np.mgrid[-28:28, -28:28]
     angle = rng.uniform(0, np.pi, (n, 1, 1))
+    angle = angle if degrees is None else np.radians(degrees)[:, None, None]
     along, across = x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
     rod = (abs(along) < 20) & (abs(across) < 5)
     return np.where(rod, 70 + 30 * np.sin(along), 190) + rng.normal(0, 3, (n, 56, 56))
@@ -80,7 +81,11 @@ def test_a_few_images_of_a_turning_part_teach_its_other_poses(monkeypatch):
 
 @pytest.mark.parametrize(
     ("X", "turns"),
-    [(rods(4), 15), (rods(20), 2), (rods(40), 0), (boards(4), 0), (parts(6)[..., 0], 0)],
+    [
+        *[(rods(4), 15), (rods(20), 2), (rods(40), 0), (boards(4), 0), (parts(6)[..., 0], 0)],
+        (rods(16, degrees=np.linspace(-25, 25, 16)), 0),
+        (rods(8, degrees=np.resize([0, 88, 3, 91], 8)), 0),
+    ],
 )
 def test_only_parts_that_turn_get_turned_copies(X, turns):
     assert count_turns(thumbnails(torch.from_numpy(X[:, None])), X.shape[1:]) == turns
@@ -142,3 +147,11 @@ def test_features_that_are_computed_on_demand_train_as_kept_ones_do(monkeypatch)
     kept = detector.fit(X).anomaly_score(X)
     monkeypatch.setattr("skad.training._reading._MOST_KEPT", 0)
     assert_allclose(detector.fit(X).anomaly_score(X), kept, rtol=1e-3)
+
+
+@pytest.mark.parametrize("sparsities", [(0.1, 0), (0, 0.1)])
+def test_a_warm_start_cannot_make_a_wide_code_dense_or_a_dense_one_wide(sparsities):
+    detector = SparseCAEDetector(warm_start=True, validation_fraction=0, **QUICK)
+    detector.set_params(sparsity=sparsities[0]).fit(boards(6))
+    with pytest.raises(ValueError, match="sparsity to or from 0"):
+        detector.set_params(sparsity=sparsities[1]).fit(boards(6, seed=1))

@@ -46,7 +46,7 @@ def quantized(model: onnx.ModelProto, scorer: Scorer, samples: Samples) -> onnx.
         for node in nodes
         if node.op_type == "MatMul" and node.input[1] in shapes
     }
-    # A product that narrows follows a transformer's activation, where a few values dwarf the rest.
+    # The second layer of a transformer's MLP follows GELU, where a few values dwarf the rest.
     narrowing = {name for name, shape in products.items() if shape[0] > shape[-1]}
     fixed = [name for nodes in backbones for name in _convolutions(nodes)]
     fixed += products.keys() - narrowing
@@ -88,7 +88,8 @@ def _with_fixed_ranges(
         quantization.quantize_static(
             model,
             path := Path(folder, "int8.onnx"),
-            _Feeds(_some(samples)),
+            # Of half of them, so that the threshold allows for the clipping of new images.
+            _Feeds(_some(Subset(samples, np.arange(0, len(samples), 2)))),
             op_types_to_quantize=["Conv", *_BETWEEN_CONVOLUTIONS, *_PRODUCTS],
             nodes_to_quantize=names,
             per_channel=True,

@@ -1,6 +1,7 @@
 """Batches of numbers, by row, wherever they are kept."""
 
 import math
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -86,6 +87,7 @@ class Spool:
         batch = batch.movedim(1, -1).cpu().contiguous()
         self._dtype = batch.dtype
         try:
+            self._file.seek(0, os.SEEK_END)
             self._file.write(batch.view(torch.uint8).numpy().data)
             self._file.flush()
         except OSError as error:

@@ -30,6 +30,10 @@ class BackboneSpec:
     layers: tuple[int, ...] = ()
 
     @property
+    def is_pretrained(self) -> bool:
+        return self.architecture != "edges"
+
+    @property
     def is_timm(self) -> bool:
         return bool(self.layers)
 

@@ -71,9 +71,6 @@ class Dictionary(nn.Module):
             atoms.frozen = atoms()
         return folded
 
-    def rectify(self, share: float) -> None:
-        """The code is sparse from the start."""
-
     def _reconstruct(self, x: Tensor, atoms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         with torch.no_grad():  # the weights are optimal, so no gradient flows through them
             nearest, weights, _ = self._solve(x, atoms)

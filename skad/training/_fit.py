@@ -76,6 +76,7 @@ def fit_model(
 
         known = previous.trained if previous else data.prints[:0]
         split = split_rows(data, groups, known, n_reference, np.random.default_rng(trainer.seed))
+        data.add_turns(split.training)
         trainer.weigh_views(split.training)
         if "used" not in choices:
             choices["used"] = trainer.without_suspects(split.training)
@@ -136,7 +137,8 @@ def _cross_fit(
         trainer, epochs = replace(trainer, previous=None), earlier_epochs + epochs
     measures, curves = np.full((len(used), 2), np.nan), []
     for fold in split.folds:
-        scorer, net = trainer.train(used & ~fold if (used & ~fold).any() else ~fold, fold, epochs)
+        others = used & ~fold  # of which `contamination` may have left none
+        scorer, net = trainer.train(others if others.any() else split.usable & ~fold, fold, epochs)
         measures[fold] = trainer.measure(scorer, fold)[fold]
         curves.append(net.history[:, "valid_loss"])
     return measures, np.mean(curves, axis=0).tolist() if curves else []

@@ -69,9 +69,8 @@ class TrainingData(ExitStack):
         self.features = self._extract(samples, batches)
         if not is_surveyed_first:
             self._conclude_survey(previous)
-        self._add_turns(samples)
-        self.has_frames = self.scorer.views[0].has_frames
-        self.rows_recur = not self.has_frames and recur_by_chance(self.thumbnails)
+        self._samples, self.turns = samples, [0] * len(self.features)
+        self.rows_recur = self.form.is_table and recur_by_chance(self.thumbnails)
         names = getattr(self.params, "feature_names_in_", None)
         self.features[0] = self.scorer.views[0].screen(self.features[0], rows, names)
 
@@ -128,21 +127,27 @@ class TrainingData(ExitStack):
         return self.scorer.features(batch.to(self.device), [view])[0].cpu()
 
     @torch.no_grad()
-    def _add_turns(self, samples: Samples) -> None:
+    def add_turns(self, training: np.ndarray) -> None:
+        """Rotated copies for the local views, if the `training` images call for them."""
         local = [at for at, view in enumerate(self.scorer.views) if view.is_local]
-        can_turn = local and self.scorer.extractor.roi is None  # a region means a fixed place
-        count = count_turns(self.thumbnails, samples.shape[1:]) if can_turn else 0
-        self.turns = [count * (at in local) for at in range(len(self.features))]
+        is_fixed = self.scorer.extractor.roi is not None  # a region means a fixed place
+        if is_fixed or not local or len(self._samples) > _MOST_KEPT:
+            return
+        count = count_turns(self.thumbnails[training], self._samples.shape[1:])
+        self.turns = [count if at in local else 0 for at in range(len(self.features))]
         spools: list[Any] = [self.features[at] for at in local]
-        for turn in range(1, count + 1):
-            for batch in self._chunks(samples, None):
-                images = turned(batch.to(self.device), 2 * math.pi * turn / (count + 1))
-                for spool, part in zip(spools, self.scorer.features(images, local), strict=True):
-                    spool.append(part)
+        with self.processes.failing_together():
+            for turn in range(1, count + 1):
+                for batch in self._chunks(self._samples, None):
+                    images = turned(batch.to(self.device), 2 * math.pi * turn / (count + 1))
+                    for spool, part in zip(
+                        spools, self.scorer.features(images, local), strict=True
+                    ):
+                        spool.append(part)
 
     def _survey(self, samples: Samples, roi: Any, title: str | None) -> Iterator[Tensor]:
         """Yield the samples, and note on the way what is needed of the input itself."""
-        blanking = Extractor(self.form, [], read_roi(roi) if self.form.size else None)
+        blanking = Extractor(self.form, [], None if self.form.is_table else read_roi(roi))
         self._ranges, self._digest, at = [], hashlib.sha256(), 0
         # Filled in place: small arrays that outlive large ones would fragment the heap.
         self.prints = np.empty(len(samples), np.uint32)
@@ -153,7 +158,7 @@ class TrainingData(ExitStack):
             self.prints[at : at + len(batch)] = fingerprints(batch)
             self.thumbnails[at : at + len(batch)] = sketches
             at += len(batch)
-            if self.form.size:
+            if not self.form.is_table:
                 self._ranges.append(ValueRange.of(batch))
             if self.params.checkpoint_dir is not None:
                 self._digest.update(batch.movedim(1, -1).double().contiguous().numpy().data)

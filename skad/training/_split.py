@@ -13,7 +13,7 @@ from skad.training._outliers import far_from_the_rest
 from skad.training._reading import TrainingData
 
 _CROSS_FIT_BELOW, _FOUR_FOLDS_BELOW = 100, 16
-_ENOUGH_TO_GO_ON = 20
+_FEWEST_NEW = 20  # samples that a warm start needs for its threshold
 _USUAL, _MOST_HELD_OUT, _FEWEST = 20, 5000, 4
 
 
@@ -45,18 +45,18 @@ def split_rows(
 ) -> Split:
     """Earlier fits have trained on the `known` fingerprints, and held out `n_reference` rows."""
     params, n = data.params, len(data.prints)
-    usable = ~far_from_the_rest(data.thumbnails) if data.has_frames else np.ones(n, bool)
-    originals = np.arange(n)
+    usable, originals = np.ones(n, bool), np.arange(n)
+    if not data.form.is_table:
+        usable = ~far_from_the_rest(data.thumbnails)
     if not data.rows_recur:
-        # In a table, a gap also surrounds the rows that merely share their categories.
-        reach = 0 if groups is not None else np.inf if data.has_frames else 0.5
+        reach = data.scorer.views[0].copy_reach if groups is None else 0
         originals = find_originals(data.prints, data.thumbnails, reach)
     trained = among(data.prints, known)
-    least = min(n_reference, _ENOUGH_TO_GO_ON) if params.validation_fraction == "auto" else 0
+    least = min(n_reference, _FEWEST_NEW) if params.validation_fraction == "auto" else 0
     # With all the earlier rows at hand, folds can start from scratch and need no new ones.
     starts_over = bool((~trained).sum() < least and trained.sum() == len(known))
-    spent = np.zeros(n, bool) if starts_over else trained
-    return _choose(params, usable, originals, groups, spent, least, rng, starts_over)
+    trained &= not starts_over
+    return _choose(params, usable, originals, groups, trained, least, rng, starts_over)
 
 
 def _choose(

@@ -79,7 +79,8 @@ class Trainer:
             for view, earlier in zip(scorer.views, self.previous.scorer.views, strict=True):
                 view.scaler = copy.deepcopy(earlier.scaler).to(self.device)
             network = copy.deepcopy(self.previous.network).to(self.device)
-            new = self._sets(used & ~among(self.data.prints, self.previous.trained), True)
+            is_new = used & ~among(self.data.prints, self.previous.trained)
+            new = self._sets(is_new, may_be_empty=True)
             for view, *parts in zip(scorer.views, network.members, self.plans, new, strict=False):
                 view.resume(*parts)
             return scorer, network
@@ -118,7 +119,7 @@ class Trainer:
             EpochLoss(self.processes, list(valid_losses[done:])),
         ]
         scorer, network = self.start(used)
-        callbacks = [*ours, *theirs, *[checkpoint] * bool(checkpoint)]
+        callbacks = [*ours, *theirs, checkpoint] if checkpoint else [*ours, *theirs]
         net = net_of(recipe, self.plans, network, history, callbacks)
         net.max_epochs = epochs
         # On a small network, the casts cost more than they save.
@@ -193,21 +194,24 @@ class Trainer:
         seed = self.seed, self.processes.rank
         batches = Batches(scaled(self._sets(used)), sizes, self._n_batches(used), self.plans, seed)
         if held_out[self.processes.share].any():
-            rows = scaled(self._sets(held_out, is_held_out=True, with_turns=False))
+            sets = self._sets(held_out, with_turns=False, may_be_empty=True)
+            rows = scaled([replace(own, is_held_out=True) for own in sets])
             batches.valid = Batches(rows, sizes, math.ceil(len(rows[0]) / sizes[0]))
         return batches
 
     def _sets(
-        self, mask: np.ndarray, is_held_out: bool = False, with_turns: bool = True
+        self, mask: np.ndarray, with_turns: bool = True, may_be_empty: bool = False
     ) -> list[TrainingSet]:
         mask, gather = mask[self.processes.share], self.processes.gather
-        if not is_held_out and not all(gather(mask.any())):
+        if not may_be_empty and not all(gather(mask.any())):
             raise ValueError(f"There are too few samples for {self.processes.size} processes.")
-        subsets = (
-            Subset(features, np.flatnonzero(np.tile(mask, 1 + turns * with_turns)))
-            for features, turns in zip(self.data.features, self.data.turns, strict=True)
-        )
-        return [TrainingSet(own, self.data.form, gather, self.seed, is_held_out) for own in subsets]
+        sets = []
+        for features, turns in zip(self.data.features, self.data.turns, strict=True):
+            # An image's copies come together, so that a stride through them meets every image.
+            offsets = len(mask) * np.arange(1 + turns if with_turns else 1)
+            own = Subset(features, np.add.outer(np.flatnonzero(mask), offsets).ravel())
+            sets.append(TrainingSet(own, self.data.form, gather, self.seed))
+        return sets
 
 
 def net_of(

@@ -18,7 +18,7 @@ def count_turns(thumbnails: np.ndarray, size: tuple[int, ...]) -> int:
     """How many turned copies of each image to train on."""
     wanted = _ENOUGH_IMAGES * min(1, _USUAL_AREA / math.prod(size))  # large ones show more
     count = min(int(wanted / len(thumbnails)) - 1, _MOST_TURNS)
-    return count if count > 0 and _gain_by_turning(thumbnails, size) < _CLEARLY_CLOSER else 0
+    return count if count > 0 and _lie_at_any_angle(thumbnails, size) else 0
 
 
 def turned(images: Tensor, angle: float, aspect: float | None = None) -> Tensor:
@@ -31,12 +31,16 @@ def turned(images: Tensor, angle: float, aspect: float | None = None) -> Tensor:
     return images.contiguous(memory_format=torch.channels_last)
 
 
-def _gain_by_turning(thumbnails: np.ndarray, size: tuple[int, ...]) -> float:
-    """The squared distance between two images at the best angle, as a share of that at none."""
+def _lie_at_any_angle(thumbnails: np.ndarray, size: tuple[int, ...]) -> bool:
+    """Whether turning one image makes it much like another, by angles from all round the circle."""
     images = torch.from_numpy(thumbnails).unflatten(1, (1, min(size[0], THUMBNAIL_SIDE), -1))
     images = images - images.mean((2, 3), keepdim=True)
     angles = np.arange(_ANGLES) * 2 * math.pi / _ANGLES
     turns = torch.stack([turned(images, angle, size[0] / size[1]).flatten(1) for angle in angles])
-    distances = torch.cdist(turns, images.flatten(1)[None]).square() + 1e-30
-    shares = distances.amin(0) / distances[0]
-    return float(shares[~torch.eye(len(images), dtype=torch.bool)].median())
+    is_pair = ~np.eye(len(images), dtype=bool)
+    distances = torch.cdist(turns, images.flatten(1)[None]).square().numpy()[:, is_pair]
+    if not is_pair.any() or np.median(distances.min(0) / (distances[0] + 1e-30)) > _CLEARLY_CLOSER:
+        return False
+    # A part that only wobbles, or that lies in two or four ways, is wrong at other angles.
+    best = angles[distances.argmin(0)]
+    return all(np.mean(np.cos(symmetry * best) < -0.1) > 0.15 for symmetry in (2, 4))

@@ -66,7 +66,7 @@ def load_backbone(
         layers=tuple(layers),
     )
     network: nn.Module = _Tapped(model, spec)
-    if choice not in (RESNET, DINO):
+    if choice not in (RESNET, DINO):  # which are known to open
         # Built as a saved detector will build it, so that one that would not open fails here.
         weights, network = network.state_dict(), rebuild_backbone(spec, None).network
         network.load_state_dict(weights)
@@ -85,13 +85,13 @@ def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None) -> Backbone:
     if spec.architecture is None:
         assert module is not None
         return Backbone(copy.deepcopy(module).cpu().float(), spec)
-    if not spec.is_timm:
+    if not spec.is_pretrained:
         return Backbone(EdgeFilters(), spec)
     return Backbone(_Tapped(_create(spec.architecture, **spec.arguments), spec), spec)
 
 
 def for_bfloat16(backbone: Backbone) -> Backbone:
-    """The same under autocast, with the work that each call would repeat done once."""
+    """A copy of a timm model with bfloat16 weights and batch norm folded in, for autocast."""
     if not backbone.spec.is_timm:
         return backbone
     timm, backbone = import_extra("timm", "backbone"), copy.deepcopy(backbone)

@@ -30,7 +30,7 @@ _SMALL_SIDE, _PIXEL_SIDE, _EDGE_SIDE, _DINO_SIDE, _RESNET_SIDE = 32, 128, 256, 2
 # Of a transformer's twelve blocks. The last ones see the subject, and not its details.
 _BLOCKS, _POOLED_BLOCKS = (1, 2, 3, 6, 8, 9), (1, 2, 3, 8, 11, 12)
 _FLOOR = 0.1
-_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "peak_share": 0.005, "most_peaks": 32}
+_DETAIL: dict[str, Any] = {"floor": _FLOOR, "sigma": 0.6, "most_peaks": 32}
 _LONGEST = 8  # times the side of a square of the same area
 
 _Choice = tuple[list[Backbone], list[View]]
@@ -77,18 +77,22 @@ def pick_views(params: Parameters, form: InputFormat) -> Scorer:
     pixels = SparsePixelView if is_coded else PixelView
     if params.backbone is not None:
         backbones, views = _on_features(params, form, form.size)
-    elif _is_composite(params) and math.prod(form.size) > _SMALL_SIDE**2:
+    elif _takes_edges(params, form):
         backbones, views = _on_pixels_and_edges(pixels, form, form.size)
     else:
         backbones, views = [], [pixels(shape=form.working_shape, pooling=pooling, plain=plain)]
-    views += [ContrastView()] * _is_composite(params)
+    if _is_composite(params):
+        views.append(ContrastView())
     return Scorer(Extractor(form, backbones, read_roi(params.roi)), views)
 
 
 def needs_value_range(params: Parameters, form: InputFormat) -> bool:
     """Whether `pick_views` needs the range of the images' values, for a backbone's input."""
-    is_large = math.prod(form.size or ()) > _SMALL_SIDE**2
-    return params.backbone is not None or (_is_composite(params) and is_large)
+    return params.backbone is not None or _takes_edges(params, form)
+
+
+def _takes_edges(params: Parameters, form: InputFormat) -> bool:
+    return _is_composite(params) and math.prod(form.size or ()) > _SMALL_SIDE**2
 
 
 def _is_composite(params: Parameters) -> bool:
@@ -137,14 +141,22 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
     for view in views:
         view.weight, view.weight_if_varied = 1 / len(views), 0.25 / len(views)
     share = _whole_share(size)
-    # Of a few small images, the transformer learns more.
-    views[0].halved_at = 12 * (len(views) - 1) * share**2
+    if len(views) == 2:  # of a few small images, the transformer learns more
+        views[0].halved_at = 12 * share**2
     views[-1].varied_at = (0.028, 0.044)
     whole: Any = {"floor": _FLOOR, "in_map": False}
     return backbones, [
         *views,
-        LayoutView(backbone=0, weight=0.3 * share, weight_if_varied=0.03, **whole),
-        PooledView(backbone=at, absolute=True, weight=0.05 * share, weight_if_varied=0.75, **whole),
+        LayoutView(
+            backbone=0, needs_alignment=True, weight=0.3 * share, weight_if_varied=0.03, **whole
+        ),
+        PooledView(
+            backbone=len(backbones) - 1,
+            absolute=True,
+            weight=0.05 * share,
+            weight_if_varied=0.75,
+            **whole,
+        ),
     ]
 
 

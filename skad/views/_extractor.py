@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_memory
 from torch import Tensor, nn
 
 from skad.inputs import InputFormat
-from skad.nn import Backbone, EdgeFilters, rescale
+from skad.nn import Backbone, rescale
 from skad.views._backbones import for_bfloat16
 
 
@@ -29,26 +29,28 @@ class Extractor(nn.Module):
         self.backbones: Any = nn.ModuleList(backbones)
         self.roi, self.inside = roi, None
         self.precision, self._store = "float32", None
-        self._rounded: list[Backbone] = []  # a plain list, so that only the originals are saved
+        self._bfloat16_backbones: list[
+            Backbone
+        ] = []  # a plain list, so that only the originals are saved
         if roi is not None:
             self.inside = _untouched(roi, form)
 
     @property
     def is_pretrained(self) -> bool:
         """Whether it has a backbone other than the edge filters."""
-        return any(not isinstance(backbone.network, EdgeFilters) for backbone in self.backbones)
+        return any(backbone.spec.is_pretrained for backbone in self.backbones)
 
     @property
     def in_bfloat16(self) -> bool:
-        return bool(self._rounded)
+        return bool(self._bfloat16_backbones)
 
     def use_bfloat16(self, wanted: bool) -> None:
         """To be called once it is on its device."""
-        self._rounded = list(map(for_bfloat16, self.backbones)) if wanted else []
+        self._bfloat16_backbones = list(map(for_bfloat16, self.backbones)) if wanted else []
 
     def copy(self) -> "Extractor":
         """One that can move to another device. It is in float32, and has no cache."""
-        return copy.deepcopy(self, {id(self._store): None, id(self._rounded): []})
+        return copy.deepcopy(self, {id(self._store): None, id(self._bfloat16_backbones): []})
 
     def cache_in(self, memory: Any) -> None:
         self._store = None
@@ -79,7 +81,7 @@ class Extractor(nn.Module):
         with torch.autocast(x.device.type, dtype) if self.in_bfloat16 else nullcontext():
             return [
                 [m.to(dtype) for m in backbone(x)] if only is None or at in only else []
-                for at, backbone in enumerate(self._rounded or self.backbones)
+                for at, backbone in enumerate(self._bfloat16_backbones or self.backbones)
             ]
 
     def _cached(self, image: Tensor) -> list[list[Tensor]]:

@@ -21,8 +21,6 @@ class LayoutView(View):
     """The papers' convolutional autoencoder, on features. It finds missing and misplaced parts."""
 
     pooling: Literal["mean", "peak"] = "peak"
-    in_map: bool = False
-    needs_alignment: bool = True
     evening: float = 0.5
     sigma: float | None = 0
     peak_share: float = 0.02

@@ -17,7 +17,7 @@ from skad.views._view import Plan, TrainingSet, View
 
 _MOST_ROWS, _ROWS_AN_IMAGE, _ROWS_AT_ONCE = 2**16, 512, 2**12
 _MOST_IMAGES, _FEW_IMAGES = 320, 48
-_SHARED = 0.7
+_MEAN_TOKEN_SHARE = 0.7
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -31,7 +31,7 @@ class PositionView(View):
     name = "features by position"
     unused: ClassVar[tuple[str, ...]] = ("asymmetric",)
     is_local = True
-    faintest: ClassVar[float] = 0.05  # the share of the mean variance at which whitening levels off
+    whitening_floor: ClassVar[float] = 0.05  # as a share of the mean variance
     n_active: ClassVar[int] = 16  # of the sparse code's units
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
@@ -75,11 +75,11 @@ class PositionView(View):
 
     def fit_scaler(self, data: TrainingSet, plan: Plan | None) -> Scaler:
         rows = self._draw(data, _MOST_ROWS // 4, 2 * _FEW_IMAGES)
-        moments = data.total(iter([Moments.of(rows, covariance=True)]))
+        moments = data.total([Moments.of(rows, covariance=True)])
         if plan and plan.architecture.bounded:
             return Scaler.bounding(moments.low, moments.high).in_float32()
         # Of few images, the faint directions are mostly chance.
-        return Scaler.whitening(moments, self.faintest * (1 + 60 / data.size)).in_float32()
+        return Scaler.whitening(moments, self.whitening_floor * (1 + 60 / data.size)).in_float32()
 
     def n_rows(self, n_samples: int) -> int:
         area = math.prod(self.shape[1:])
@@ -166,14 +166,14 @@ class PositionView(View):
 class TokenView(PositionView):
     """A transformer's tokens, which know their neighbours, averaged over its later blocks."""
 
-    faintest = 0.15
+    whitening_floor = 0.15
     n_active = 8
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
         tokens = torch.stack([m.movedim(1, -1) for m in maps[len(maps) // 2 :]])
         tokens = F.layer_norm(tokens, tokens.shape[-1:]).mean(0)
         # Attention spreads an image's light and pose over all its tokens, and those are no defect.
-        return (tokens - _SHARED * tokens.mean((1, 2), keepdim=True)).movedim(-1, 1)
+        return (tokens - _MEAN_TOKEN_SHARE * tokens.mean((1, 2), keepdim=True)).movedim(-1, 1)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -182,7 +182,7 @@ class EdgeView(PositionView):
 
     name = "pixels"
     unused = ("memory", "asymmetric")
-    faintest = 0.01
+    whitening_floor = 0.01
 
     def features(self, x: Tensor, maps: Sequence[Tensor]) -> Tensor:
         return maps[0]

@@ -38,7 +38,7 @@ class TableView(View):
     unused: ClassVar[tuple[str, ...]] = ("image_size", "memory", "roi", "asymmetric")
     # Anomalous rows often form a tight cluster, which a network learns from a few members.
     suspects = (6, 3, 3, 3)
-    has_frames = False
+    copy_reach = 0.5  # since a gap also surrounds the rows that merely share their categories
     anomalies: ClassVar = staticmethod(row_anomalies)
 
     def default_plan(self, sparse: bool) -> Plan:
@@ -91,10 +91,6 @@ class TableView(View):
     def reconstruct(self, features: Tensor) -> Tensor:
         candidates = self.reconstructions(self.scaled(features))
         return self.unscaled(pick(candidates, self.winner(features)))
-
-    def forward(self, features: Tensor) -> Tensor:
-        maps = self.error_maps(features)
-        return maps[0] if len(maps) == 1 else self.best(maps)
 
     def error_maps(self, features: Tensor) -> list[Tensor]:
         """A gap has no error. The other cells' errors make up for what it would have added."""

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -39,7 +39,7 @@ class Plan:
     objective: Objective
     noise: float
     batch_size: int
-    lr: float
+    lr: float  # of the first view; all train at that rate
     steps: int
     most_epochs: int = 200
     least_steps: int = 60
@@ -89,7 +89,7 @@ class TrainingSet:
         """Up to `most` samples of each process, the same in all of them."""
         return torch.cat(self.gather(torch.cat([*self.chunks(most)])))
 
-    def total(self, parts: Iterator[Any]) -> Any:
+    def total(self, parts: Iterable[Any]) -> Any:
         """The sum of `parts`, over all processes."""
         return functools.reduce(operator.add, self.gather(functools.reduce(operator.add, parts)))
 
@@ -109,7 +109,7 @@ class View(nn.Module):
     weight: float = 1.0  # the power of its error in the product of all views'
     weight_if_varied: float | None = None  # that power, where every image shows another subject
     varied_at: tuple[float, float] | None = None  # the `variety` over which it moves to that
-    halved_at: float = 0  # its weight is half with so few samples, if it needs many
+    halved_at: float = 0  # the number of samples at which its weight is halved
     needs_alignment: bool = False  # its weight falls where parts move about, or have no place
     in_map: bool = True  # its errors enter the score position by position, not after pooling
     floor: float = 0.0  # the share of its usual error that is added to every error
@@ -122,8 +122,9 @@ class View(nn.Module):
     unused: ClassVar[tuple[str, ...]] = ()  # parameters that have no effect on it
     # The share of the samples that each round of screening drops, in multiples of `contamination`.
     suspects: ClassVar[tuple[int, ...]] = (3, 3, 3, 3, 2)
-    has_frames: ClassVar[bool] = True  # of which some may be blank, or otherwise broken as a whole
-    is_local: ClassVar[bool] = False  # it learns from positions, wherever and however they lie
+    copy_reach: ClassVar[float] = math.inf  # how far a near copy may differ in one value, in σ
+    # It trains on single positions, so it gets turned copies, features on demand, and int8.
+    is_local: ClassVar[bool] = False
     anomalies: ClassVar = staticmethod(image_anomalies)
 
     def __init_subclass__(cls) -> None:
@@ -211,6 +212,8 @@ class View(nn.Module):
 
     def resume(self, network: Autoencoder, plan: Plan, new: TrainingSet) -> None:
         """The same for a warm start, from the samples that `network` has not trained on."""
+        if (network.architecture.n_active is None) != (plan.architecture.n_active is None):
+            raise ValueError("warm_start cannot change sparsity to or from 0 with this network.")
 
     def conclude(self, network: Autoencoder, data: TrainingSet) -> None:
         """A chance to complete a trained network."""
@@ -226,7 +229,7 @@ class View(nn.Module):
             self.usual = None
             device, parts = self.scaler.mean.device, data.chunks(_USUAL_SAMPLES)
             maps = torch.cat([self(part.to(device)) for part in parts]).cpu()
-            usual = data.total(iter([maps.sum(0)])) / data.total(iter([len(maps)]))
+            usual = data.total([maps.sum(0)]) / data.total([len(maps)])
             self.usual = usual.to(device) + 1e-12
 
     # Scoring
@@ -246,7 +249,7 @@ class View(nn.Module):
         """The error map of the best decoder."""
         maps = self.error_maps(features)
         errors = maps[0] if len(maps) == 1 else self.best(maps)
-        if self.usual is None:
+        if self.usual is None or not (self.floor or self.evening):
             return errors
         if self.evening:
             usual = blur(self.usual, 2.0)
