@@ -23,7 +23,7 @@ from skad.datasets import load_class_folders
 from skad.model_selection import NoveltySplit, average_precision_scorer, f1_scorer
 from skad.synthetic import make_anomalies
 
-SIZES = {"table": (10, 20_000, 200_000), "array": (10, 1000, 10_000), "folder": (10, 1000, 10_000)}
+SIZES = {"table": (10, 5000, 50_000), "array": (10, 120, 1200), "folder": (10, 120, 1200)}
 METHODS = (
     *("decision_function", "score_samples", "anomaly_score", "p_values", "winning_decoder"),
     *("encode", "reconstruct", "anomaly_map", "defect_mask", "inspect", "score", "fit_predict"),
