@@ -5,6 +5,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
+from sklearn.datasets import load_sample_image
+from sklearn.feature_extraction.image import extract_patches_2d
 from sklearn.metrics import roc_auc_score
 
 from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector
@@ -99,6 +101,15 @@ def test_the_whole_counts_where_every_image_shows_another_subject():
     weights = [
         CAEDetector(**quick).fit(X)._model.scorer.views[0].weight for X in (colours, variants)
     ]
+    assert weights[0] > 0.5 > 0.1 > weights[1]
+
+
+@pytest.mark.skipif("auto" not in BACKBONES, reason="downloads the default backbones")
+def test_the_same_holds_for_the_default_backbones():
+    photo = load_sample_image("china.jpg")
+    scenes = extract_patches_2d(photo, (56, 56), max_patches=24, random_state=0)
+    detector = CAEDetector(backbone="auto", validation_fraction=0, max_epochs=1)
+    weights = [detector.fit(X)._model.scorer.views[3].weight for X in (scenes, boards(24))]
     assert weights[0] > 0.5 > 0.1 > weights[1]
 
 

@@ -143,7 +143,7 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
     share = _whole_share(size)
     if len(views) == 2:  # of a few small images, the transformer learns more
         views[0].halved_at = 12 * share**2
-    views[-1].varied_at = (0.028, 0.044)
+    views[-1].varied_at = (0.033, 0.048)
     whole: Any = {"floor": _FLOOR, "in_map": False}
     return backbones, [
         *views,

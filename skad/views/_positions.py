@@ -175,6 +175,10 @@ class TokenView(PositionView):
         # Attention spreads an image's light and pose over all its tokens, and those are no defect.
         return (tokens - _MEAN_TOKEN_SHARE * tokens.mean((1, 2), keepdim=True)).movedim(-1, 1)
 
+    def variety(self, data: TrainingSet, channels: slice = slice(None)) -> float:
+        """As it was before the tokens lost most of their mean."""
+        return super().variety(data) / (1 - _MEAN_TOKEN_SHARE) ** 2
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class EdgeView(PositionView):
