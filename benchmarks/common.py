@@ -21,7 +21,7 @@ from joblib import Parallel, delayed
 from skad._atomic import atomic_path
 
 RESULTS = Path(__file__).with_name("results")
-SEEDS = (0, 1, 2)  # the defaults were chosen on other seeds
+SEEDS = (0, 1, 2)
 Row = dict[str, Any]
 
 
