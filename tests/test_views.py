@@ -1,10 +1,13 @@
 import os
+from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
+from sklearn.base import clone
 from sklearn.datasets import load_sample_image
 from sklearn.feature_extraction.image import extract_patches_2d
 from sklearn.metrics import roc_auc_score
@@ -160,9 +163,15 @@ def test_features_that_are_computed_on_demand_train_as_kept_ones_do(monkeypatch)
     assert_allclose(detector.fit(X).anomaly_score(X), kept, rtol=1e-3)
 
 
-@pytest.mark.parametrize("sparsities", [(0.1, 0), (0, 0.1)])
-def test_a_warm_start_cannot_make_a_wide_code_dense_or_a_dense_one_wide(sparsities):
-    detector = SparseCAEDetector(warm_start=True, validation_fraction=0, **QUICK)
-    detector.set_params(sparsity=sparsities[0]).fit(boards(6))
-    with pytest.raises(ValueError, match="sparsity to or from 0"):
-        detector.set_params(sparsity=sparsities[1]).fit(boards(6, seed=1))
+def test_a_warm_start_gives_a_dense_code_the_penalty_and_keeps_a_wide_one_sparse():
+    detector = SparseCAEDetector(sparsity=0, warm_start=True, validation_fraction=0, **QUICK)
+    detector.fit(boards(6)).set_params(sparsity=0.5).fit(boards(6, seed=1))
+    assert [loss.objective.sparsity for loss in detector.net_.criterion_] == [0.5] * 3
+    with pytest.raises(ValueError, match="sparsity is 0"):
+        clone(detector).fit(boards(6)).set_params(sparsity=0).fit(boards(6, seed=1))
+
+
+@pytest.mark.parametrize("kind", ["module-mean", "module-peak"])
+def test_a_version_1_network_on_features_stays_dense_under_sparsity(kind):
+    [view] = joblib.load(Path(__file__).parent / f"saved/v1-{kind}.joblib")._model.scorer.views
+    assert view.plan(SparseCAEDetector(sparsity=0.6)) == view.plan(CAEDetector())

@@ -36,7 +36,7 @@ def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 def _model(saved: dict[str, Any]) -> dict[str, Any]:
     architecture, weights = dict(saved["architecture"]), saved["weights"]
     kind, rule, backbone = architecture.pop("kind"), saved["rule"], saved["backbone"]
-    settings = {"shape": architecture["shape"], "pooling": rule["pooling"]}
+    settings = {"shape": architecture["shape"], "pooling": rule["pooling"], "dense": True}
     settings["plain"] = not (rule["relative_to"] or rule["twice"])
     view, backbones = "PixelView" if kind == "pyramid" else "TableView", []
     if kind == "pyramid":

@@ -131,7 +131,7 @@ class TrainingData(ExitStack):
         """Rotated copies for the local views, if the `training` images call for them."""
         local = [at for at, view in enumerate(self.scorer.views) if view.is_local]
         is_fixed = self.scorer.extractor.roi is not None  # a region means a fixed place
-        if is_fixed or not local or len(self._samples) > _MOST_KEPT:
+        if is_fixed or not local or len(training) > _MOST_KEPT:
             return
         count = count_turns(self.thumbnails[training], self._samples.shape[1:])
         self.turns = [count if at in local else 0 for at in range(len(self.features))]
@@ -140,9 +140,8 @@ class TrainingData(ExitStack):
             for turn in range(1, count + 1):
                 for batch in self._chunks(self._samples, None):
                     images = turned(batch.to(self.device), 2 * math.pi * turn / (count + 1))
-                    for spool, part in zip(
-                        spools, self.scorer.features(images, local), strict=True
-                    ):
+                    parts = self.scorer.features(images, local)
+                    for spool, part in zip(spools, parts, strict=True):
                         spool.append(part)
 
     def _survey(self, samples: Samples, roi: Any, title: str | None) -> Iterator[Tensor]:

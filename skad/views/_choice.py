@@ -83,6 +83,8 @@ def pick_views(params: Parameters, form: InputFormat) -> Scorer:
         backbones, views = [], [pixels(shape=form.working_shape, pooling=pooling, plain=plain)]
     if _is_composite(params):
         views.append(ContrastView())
+    for view in views:
+        view.dense = not sparsity_of(params)
     return Scorer(Extractor(form, backbones, read_roi(params.roi)), views)
 
 
@@ -145,18 +147,12 @@ def _on_features(params: Parameters, form: InputFormat, size: tuple[int, int]) -
         views[0].halved_at = 12 * share**2
     views[-1].varied_at = (0.033, 0.048)
     whole: Any = {"floor": _FLOOR, "in_map": False}
+    layout: Any = {"weight": 0.3 * share, "weight_if_varied": 0.03, "needs_alignment": True}
+    pooled: Any = {"weight": 0.05 * share, "weight_if_varied": 0.75, "absolute": True}
     return backbones, [
         *views,
-        LayoutView(
-            backbone=0, needs_alignment=True, weight=0.3 * share, weight_if_varied=0.03, **whole
-        ),
-        PooledView(
-            backbone=len(backbones) - 1,
-            absolute=True,
-            weight=0.05 * share,
-            weight_if_varied=0.75,
-            **whole,
-        ),
+        LayoutView(backbone=0, **layout, **whole),
+        PooledView(backbone=len(backbones) - 1, **pooled, **whole),
     ]
 
 

@@ -29,9 +29,8 @@ class Extractor(nn.Module):
         self.backbones: Any = nn.ModuleList(backbones)
         self.roi, self.inside = roi, None
         self.precision, self._store = "float32", None
-        self._bfloat16_backbones: list[
-            Backbone
-        ] = []  # a plain list, so that only the originals are saved
+        # A plain list, so that only the originals count as its modules.
+        self._bfloat16_backbones: list[Backbone] = []
         if roi is not None:
             self.inside = _untouched(roi, form)
 

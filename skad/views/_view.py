@@ -106,6 +106,7 @@ class View(nn.Module):
     backbone: int | None = None  # whose maps it takes, if not the input
     pooling: Literal["mean", "peak"] = "mean"
     plain: bool = False  # the papers' error, without skad's refinements
+    dense: bool = False  # its code is narrow, so a warm start's λ is an L1 penalty
     weight: float = 1.0  # the power of its error in the product of all views'
     weight_if_varied: float | None = None  # that power, where every image shows another subject
     varied_at: tuple[float, float] | None = None  # the `variety` over which it moves to that
@@ -150,7 +151,7 @@ class View(nn.Module):
     def plan(self, params: Parameters) -> Plan | None:
         """The defaults, with the parameters that were given. None if it needs no network."""
         sparsity = sparsity_of(params)
-        plan = self.default_plan(sparsity > 0)
+        plan = self.default_plan(sparsity > 0 and not self.dense)
         if params.preset:
             plan = _thesis_plan(plan.architecture.shape)
         network, n_active = plan.architecture, None
@@ -212,8 +213,10 @@ class View(nn.Module):
 
     def resume(self, network: Autoencoder, plan: Plan, new: TrainingSet) -> None:
         """The same for a warm start, from the samples that `network` has not trained on."""
-        if (network.architecture.n_active is None) != (plan.architecture.n_active is None):
-            raise ValueError("warm_start cannot change sparsity to or from 0 with this network.")
+        if network.architecture.n_active and not plan.architecture.n_active:
+            raise ValueError(
+                "warm_start cannot turn a sparse code into a dense one: sparsity is 0."
+            )
 
     def conclude(self, network: Autoencoder, data: TrainingSet) -> None:
         """A chance to complete a trained network."""
