@@ -36,7 +36,7 @@ def halve(x: Tensor) -> Tensor:
 
 
 def greyscale(images: Tensor) -> Tensor:
-    """The mean of the channels, in a tenth of the time that `mean` takes on channels-last."""
+    """The mean of the channels. `mean` is slow across a few that lie last in memory."""
     return functools.reduce(torch.add, images.float().unbind(1)) / images.shape[1]
 
 

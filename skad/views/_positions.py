@@ -176,7 +176,7 @@ class TokenView(PositionView):
         return (tokens - _MEAN_TOKEN_SHARE * tokens.mean((1, 2), keepdim=True)).movedim(-1, 1)
 
     def variety(self, data: TrainingSet, channels: slice = slice(None)) -> float:
-        """As it was before the tokens lost most of their mean."""
+        """It compares the images' mean tokens, so it undoes their shrinking in `features`."""
         return super().variety(data) / (1 - _MEAN_TOKEN_SHARE) ** 2
 
 
