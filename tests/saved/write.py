@@ -1,11 +1,14 @@
 """Writes one tiny detector of each kind in the current format: `python -m tests.saved.write`.
 
-Run it once for each new format version. The files of a released version are never rewritten.
+Run it once for each new format version, or with the names of kinds to add. The files of a
+released version are never rewritten.
 """
 
 import contextlib
+import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import joblib
 import numpy as np
@@ -36,11 +39,19 @@ KINDS = {
     "dictionary": SparseCAEDetector(random_state=0),
     "module": ACBAutoencoder(backbone=small_backbone(), image_size=24, **TINY),
     "timm": SparseCAEDetector(backbone="test_vit", image_size=32, **{**TINY, "latent_dim": 16}),
+    "auto": SparseCAEDetector(backbone="auto", image_size=48, **{**TINY, "latent_dim": 16}),
+    "modes": SparseCAEDetector(random_state=0),
+    "modes-dense": CAEDetector(**TINY),
 }
 LABELS = {"vae": np.zeros(60, int), "frame": ["good"] * 58 + ["bad"] * 2}
 
 
 def normal_samples(kind, n, seed):
+    if kind.startswith("modes"):  # two modes in one column, and missing values in another
+        X = rows(n, seed)
+        X[::2, 2] += 30
+        X[::3, 0] = np.nan
+        return X
     return rows(n, seed) if kind in ("table", "frame", "dictionary") else parts(n, (18, 18), seed)
 
 
@@ -51,9 +62,7 @@ def as_input(kind, X):
 
 
 def write(kind, detector, stem):
-    if kind.startswith("timm"):
-        (folder := Path(detector.backbone)).mkdir(exist_ok=True)
-        timm_folder(folder, detector.backbone)
+    if isinstance(detector.backbone, str):
         detector.set_params(precision="float32")  # so that every machine gets the same results
     detector.fit(as_input(kind, normal_samples(kind, 60, seed=0)), LABELS.get(kind))
     joblib.dump(detector, f"{stem}.joblib", compress=3)
@@ -67,6 +76,11 @@ def write(kind, detector, stem):
 
 if __name__ == "__main__":
     here = Path(__file__).parent.resolve()
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        for kind, detector in KINDS.items():
-            write(kind, detector, here / f"v{FORMAT_VERSION}-{kind}")
+    # Tiny backbones of the two kinds stand in for the default ones.
+    stand_ins = mock.patch.multiple("skad.views._choice", RESNET="test_resnet", DINO="test_vit")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), stand_ins:
+        for name in ("test_resnet", "test_vit"):
+            Path(name).mkdir()
+            timm_folder(Path(name), name)
+        for kind in sys.argv[1:] or KINDS:
+            write(kind, KINDS[kind], here / f"v{FORMAT_VERSION}-{kind}")
