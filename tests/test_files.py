@@ -333,6 +333,30 @@ def test_a_tiff_with_five_bands(colour, tmp_path):
         colour.predict(path)
 
 
+@pytest.mark.parametrize("truncate", [False, True], ids=["a directory each", "one directory"])
+def test_imagej_channels_are_one_image(colour, deep_colour, tmp_path, truncate):
+    path, options = tmp_path / "a.tif", {"imagej": True, "truncate": truncate}
+    for fitted, pixels in [(colour, PICTURE), (deep_colour, TWELVE_BIT[0])]:
+        tifffile.imwrite(path, np.moveaxis(pixels, 2, 0), metadata={"axes": "CYX"}, **options)
+        assert_same_score(fitted, path, pixels)
+
+
+def test_plain_imagej_images_are_read(colour, grey, tmp_path):
+    for fitted, pixels in [(colour, PICTURE), (grey, GREY[0])]:
+        tifffile.imwrite(tmp_path / "a.tif", pixels, imagej=True)
+        assert_same_score(fitted, tmp_path / "a.tif", pixels)
+
+
+@pytest.mark.parametrize("truncate", [False, True], ids=["a directory each", "one directory"])
+@pytest.mark.parametrize("axes", ["ZYX", "TYX", "TCYX", "TYXS"])
+def test_an_imagej_stack_is_refused(grey, tmp_path, axes, truncate):
+    stack = {"TCYX": np.moveaxis(COLOUR, 3, 1), "TYXS": COLOUR}.get(axes, GREY)[:3]
+    path = tmp_path / "a.tif"
+    tifffile.imwrite(path, stack, imagej=True, truncate=truncate, metadata={"axes": axes})
+    with pytest.raises(UnreadableImageError, match="several frames"):
+        grey.predict(path)
+
+
 @pytest.mark.parametrize("place", ["after", "before", "unmarked", "child", "parent"])
 def test_a_thumbnail_in_a_tiff_is_passed_over(colour, deep_colour, tmp_path, place):
     for fitted, pixels in [(colour, PICTURE), (deep_colour, TWELVE_BIT[0])]:

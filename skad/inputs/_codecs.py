@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
-from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPageSeries
 
 SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
@@ -87,9 +87,13 @@ def open_pil(image: Image.Image) -> Opened:
 
 
 def _open_tiff(file: IO[bytes]) -> Opened:
-    pages = [page.aspage() for page in TiffFile(file).pages]
+    tiff = TiffFile(file, is_ome=False, is_mmstack=False)  # their series reach into other files
+    pages = [page.aspage() for page in tiff.pages]
     if not pages:
         raise UnidentifiedImageError
+    # ImageJ gives each channel a page, and may list only the first page of a stack.
+    if tiff.is_imagej and tiff.series[0].size > pages[0].size:
+        return _open_channels(tiff.series[0])
     pages += [child.aspage() for child in pages[0].pages or ()]
     page, *others = sorted(pages, key=lambda page: -page.imagelength * page.imagewidth)
     size = page.imagelength, page.imagewidth
@@ -127,6 +131,18 @@ def _open_tiff(file: IO[bytes]) -> Opened:
     turn = page.tags.valueof("Orientation")
     is_premultiplied = EXTRASAMPLE.ASSOCALPHA in extra
     return Opened(size, channels, white, has_alpha, read, lambda _: turn, is_premultiplied)
+
+
+def _open_channels(series: TiffPageSeries) -> Opened:
+    if series.axes != "CYX":
+        raise ValueError(_SEVERAL_FRAMES)
+    channels, height, width = series.shape
+    white = np.iinfo(series.dtype).max if series.dtype in (np.uint8, np.uint16) else None
+
+    def read() -> np.ndarray:
+        return np.moveaxis(series.asarray(maxworkers=1), 0, -1)
+
+    return Opened((height, width), channels, white, False, read, lambda _: None)
 
 
 def _deepen_jpeg2000(opened: Opened, data: bytes) -> Opened:
