@@ -2,6 +2,7 @@
 
 import io
 import struct
+import sys
 import zlib
 from collections import Counter
 from pathlib import Path
@@ -22,7 +23,7 @@ from sklearn.pipeline import make_pipeline
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from skad import CAEDetector, list_images
-from skad.inputs import InputFormat, Pictures, UnreadableImageError, samples_in
+from skad.inputs import InputFormat, Pictures, UnreadableImageError, progress_bar, samples_in
 
 # The inverse of what each EXIF orientation asks a viewer to do.
 STORED_AS = {
@@ -818,3 +819,26 @@ def test_one_file_starts_no_threads(colour, folder, monkeypatch):
     expected = colour.anomaly_score(folder)[0]
     monkeypatch.setattr("threading.Thread.start", lambda _: pytest.fail("a thread was started"))
     assert_allclose(colour.anomaly_score(folder / "000.png"), expected, rtol=1e-4)
+
+
+def progress_output(capsys):
+    with progress_bar("Reading", "sample", 3) as bar:
+        for _ in range(3):
+            bar.update()
+    bar.close()
+    return capsys.readouterr().err
+
+
+def test_a_log_gets_one_plain_line_for_a_progress_bar(capsys):
+    [line] = progress_output(capsys).splitlines()  # which also splits at carriage returns
+    assert line.startswith("Reading: 100%") and "3/3" in line and line.isascii()
+
+
+def test_a_terminal_gets_a_moving_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "\rReading:   0%" in progress_output(capsys)
+
+
+def test_a_notebook_gets_a_moving_bar(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipykernel", object())
+    assert "\rReading:   0%" in progress_output(capsys)

@@ -143,5 +143,19 @@ def read_chunks(
 
 
 def progress_bar(title: str, unit: str, total: int | None = None) -> tqdm:
-    """Silent in a program without a console."""
-    return tqdm(desc=title, unit=unit, total=total, disable=sys.stderr is None)
+    """A bar in a terminal or a notebook, one closing line in a log, and silent without either."""
+    if sys.stderr is None:
+        return tqdm(disable=True)
+    is_notebook = "ipykernel" in sys.modules  # whose output is no terminal, but is redrawn as one
+    if is_notebook or sys.stderr.isatty():
+        return tqdm(desc=title, unit=unit, total=total)
+    return _ClosingLine(desc=title, unit=unit, total=total, delay=math.inf, ascii=True)
+
+
+class _ClosingLine(tqdm):
+    """Prints its last state. With an endless `delay`, it is never drawn before."""
+
+    def close(self) -> None:
+        if not self.disable:  # as it is once it has been closed
+            print(self, file=sys.stderr)
+        super().close()
