@@ -24,10 +24,12 @@ from skad.inputs._samples import (
 )
 from skad.inputs._tables import as_numbers, refuse_sensor_windows
 from skad.inputs._values import ValueRange
+from skad.inputs._video import Frame, is_video, list_frames
 
 __all__ = [
     "ArraySamples",
     "Computed",
+    "Frame",
     "InputFormat",
     "Pictures",
     "Rows",
@@ -39,6 +41,8 @@ __all__ = [
     "as_numbers",
     "chunk_length",
     "is_table",
+    "is_video",
+    "list_frames",
     "list_images",
     "list_one_folder",
     "open_input",

@@ -1,15 +1,16 @@
-"""From a file or a PIL image to upright, opaque pixels."""
+"""From a file, a frame or a PIL image to upright, opaque pixels."""
 
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from skad.inputs._codecs import SIDEWAYS, Opened, open_file, open_pil
+from skad.inputs._video import Frame, open_frame
 
 MAX_PIXELS = 80_000_000
 # The axes to flip for each EXIF orientation, after a sideways image has been transposed.
@@ -19,13 +20,18 @@ _FLIPS: dict[int | None, tuple[int, ...]] = {
 
 
 class UnreadableImageError(ValueError):
-    """An image file that cannot be decoded. `path` names it and `reason` says why."""
+    """An image file that cannot be decoded. `path` names it and `reason` says why.
 
-    def __init__(self, path: str, reason: str) -> None:
-        super().__init__(path, reason)
-        self.path, self.reason = path, reason
+    In a video, `frame` is the index of the frame. It is None for a still image.
+    """
+
+    def __init__(self, path: str, reason: str, frame: int | None = None) -> None:
+        super().__init__(path, reason, frame)
+        self.path, self.reason, self.frame = path, reason, frame
 
     def __str__(self) -> str:
+        if self.frame is not None:
+            return f"Cannot read the video {self.path!r} at frame {self.frame}: {self.reason}"
         return f"Cannot read the image {self.path!r}: {self.reason}"
 
 
@@ -44,10 +50,16 @@ class Encoded(NamedTuple):
     data: bytes
 
 
-Picture = str | os.PathLike[str] | Image.Image | Encoded
+Picture = str | os.PathLike[str] | Image.Image | Encoded | Frame
 
 
-def name_of(picture: Picture) -> str:
+def unreadable(picture: Picture, reason: str) -> UnreadableImageError:
+    if isinstance(picture, Frame):
+        return UnreadableImageError(picture.path, reason, picture.index)
+    return UnreadableImageError(name_of(picture), reason)
+
+
+def name_of(picture: str | os.PathLike[str] | Image.Image | Encoded) -> str:
     if isinstance(picture, Image.Image):
         return os.fsdecode(getattr(picture, "filename", "") or repr(picture))
     return picture.name if isinstance(picture, Encoded) else str(os.fspath(picture))
@@ -126,18 +138,21 @@ def _opened(picture: Picture, at_least: tuple[int, int] | None = None) -> Iterat
         if isinstance(picture, Image.Image):
             yield open_pil(picture)
             return
-        with (
-            io.BytesIO(picture.data) if isinstance(picture, Encoded) else open(picture, "rb")
-        ) as file:
-            image = open_file(file, at_least)
+        with ExitStack() as stack:
+            if isinstance(picture, Frame):
+                image = open_frame(picture)
+            elif isinstance(picture, Encoded):
+                image = open_file(io.BytesIO(picture.data), at_least)
+            else:
+                image = open_file(stack.enter_context(open(picture, "rb")), at_least)
             if image.size[0] * image.size[1] > MAX_PIXELS:
                 raise ValueError(too_large)
             yield image
     except UnidentifiedImageError as error:
         reason = "it is empty, damaged or in a format that skad cannot read (HEIC, DICOM, raw)"
-        raise UnreadableImageError(name_of(picture), reason) from error
+        raise unreadable(picture, reason) from error
     except Image.DecompressionBombError as error:
-        raise UnreadableImageError(name_of(picture), too_large) from error
+        raise unreadable(picture, too_large) from error
     except Exception as error:  # a damaged file makes decoders raise exceptions of any type
         reason = getattr(error, "strerror", None) or str(error) or "it is damaged"
-        raise UnreadableImageError(name_of(picture), reason) from error
+        raise unreadable(picture, reason) from error

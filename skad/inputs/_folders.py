@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator
 
 from skad.inputs._tables import refuse_table_file
+from skad.inputs._video import VIDEO_SUFFIXES
 
 StrPath = str | os.PathLike[str]
 
@@ -30,6 +31,8 @@ def list_images(folder: StrPath) -> list[str]:
     The order is that of `sorted(pathlib.Path)` on Linux: name by name, by code point. Hidden
     files and folders, documents and text files are passed over. Any other file is listed, so
     that an image in a format that skad cannot read is an error later and not a gap.
+
+    A video is listed once, and is scored as its frames: see `skad.inputs.list_frames`.
 
     Parameters
     ----------
@@ -71,6 +74,8 @@ def _may_be_image(path: str) -> bool:
     suffix = os.path.splitext(path)[1][1:].lower()
     if suffix in _IMAGES or suffix in _DOCUMENTS:
         return suffix in _IMAGES
+    if suffix in VIDEO_SUFFIXES and suffix not in ("ts", "mts"):  # those may be TypeScript
+        return True
     # DICOM and camera raw files go by many names, or none. Unlike text, they hold control codes.
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):

@@ -1,7 +1,7 @@
 """Telling what kind of input `X` is."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,18 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from skad.inputs._folders import StrPath, list_images, list_one_folder
 from skad.inputs._pictures import Pictures, unwrap
 from skad.inputs._tables import refuse_table_file
+from skad.inputs._video import Frame, is_video, list_frames
 
 
 def open_input(X: Any, *, all_normal: bool = False) -> Any:
     """`Pictures` for images that are read one by one, an array for others, else the table as is.
 
+    A video gives a row for each of its frames.
     `all_normal` says that `X` will be trained on without labels.
     """
     if isinstance(X, str | os.PathLike):
-        return Pictures(_images_at(X, all_normal))
-    if isinstance(X, Image.Image):
+        return Pictures(_with_frames(_images_at(X, all_normal)))
+    if isinstance(X, Image.Image | Frame):
         return Pictures([X])
     if isinstance(X, Pictures):
         return X
@@ -47,7 +49,7 @@ def open_input(X: Any, *, all_normal: bool = False) -> Any:
             "Give it skad.list_images(folder) instead."
         )
     if _holds_images(X):
-        return Pictures(list(X))
+        return Pictures(_with_frames(X))
     if getattr(X, "ndim", 2) > 2 or (isinstance(X, list) and np.ndim(X[:1]) > 2):
         return _image_array(X)
     return X
@@ -70,10 +72,19 @@ def _images_at(path: StrPath, all_normal: bool) -> Sequence[StrPath]:
     return list_one_folder(path, remedy) if all_normal else list_images(path)
 
 
+def _with_frames(items: Iterable[Any]) -> list[Any]:
+    """`items`, with each video's frames in its place."""
+    pictures: list[Any] = []
+    for item in items:
+        pictures += list_frames(item) if is_video(item) else [item]
+    return pictures
+
+
 def _holds_images(X: Any) -> bool:
     is_sequence = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
     first = next(iter(X), None) if is_sequence else None
-    return isinstance(first, str | os.PathLike | Image.Image) or getattr(first, "ndim", 0) >= 2
+    is_picture = isinstance(first, str | os.PathLike | Image.Image | Frame)
+    return is_picture or getattr(first, "ndim", 0) >= 2
 
 
 def _open_dataset(dataset: Any) -> Any:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from skad.inputs._decode import UnreadableImageError, decode, detach, name_of
+from skad.inputs._decode import UnreadableImageError, decode, detach, unreadable
 from skad.inputs._format import InputFormat
 from skad.inputs._pictures import Pictures
 from skad.inputs._resize import resize
@@ -83,12 +83,17 @@ class PictureSamples:
             batch[at], self.sizes[int(rows[at])] = image[0].permute(1, 2, 0).numpy(), size
             return None
 
-        if (n_threads := min(torch.get_num_threads(), len(rows))) > 1:
+        # Frames are made from one another, so they are read in order, and on this thread.
+        errors = {at: fill(at) for at in self.pictures.frames_in_order(rows)}
+        stills = [at for at in range(len(rows)) if at not in errors]
+        n_threads = min(torch.get_num_threads(), len(stills))
+        if n_threads > 1:
             with ThreadPoolExecutor(n_threads) as pool:
-                errors = list(pool.map(fill, range(len(rows))))
+                errors.update(zip(stills, pool.map(fill, stills), strict=True))
         else:
-            errors = list(map(fill, range(len(rows))))
-        for row, error in zip(rows, errors, strict=True):
+            errors.update({at: fill(at) for at in stills})
+        for at, row in enumerate(rows):
+            error = errors[at]
             if error and self.on_unreadable:
                 self.on_unreadable(int(row), error)
             elif error:
@@ -120,7 +125,7 @@ class PictureSamples:
                 image = image if factor == 1 else image.float() * factor
             return _to_channels(image, form.shape[0]), size
         except ValueError as error:
-            raise UnreadableImageError(name_of(item), str(error)) from error
+            raise unreadable(item, str(error)) from error
 
 
 def _conform(images: Tensor, form: InputFormat) -> Tensor:
