@@ -9,7 +9,7 @@ from sklearn.utils import assert_all_finite, column_or_1d
 from skad._warn import warn
 
 _USUAL_PAIRS = ({0, 1}, {1, -1})
-_LEAST_ZEROS = 0.4  # in a y of 0 and 1; with a smaller share, 0 may well be the anomaly
+_LEAST_NORMAL = 0.4  # with a smaller share of y, the usual normal label may well be the anomaly
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,15 @@ def _guess_normal(labels: list[Any], counts: np.ndarray, training: bool) -> Any:
             f"y holds strings: say with normal_label which of {labels[:10]} is normal."
         )
     if set(labels) <= {1, -1} and not isinstance(labels[0], bool):
+        if training and len(labels) == 2 and counts[1] < _LEAST_NORMAL * counts.sum():
+            warn(
+                f"Only {counts[1]} of {counts.sum()} labels are +1, which means normal, so only "
+                "those samples are trained on. If +1 marks the anomalies, set normal_label=-1; "
+                "otherwise normal_label=1 silences this."
+            )
         return 1
     if set(labels) <= {0, 1}:
-        if training and len(labels) == 2 and counts[0] < _LEAST_ZEROS * counts.sum():
+        if training and len(labels) == 2 and counts[0] < _LEAST_NORMAL * counts.sum():
             raise ValueError(
                 f"Only {counts[0] / counts.sum():.0%} of y is {labels[0]}, which usually means "
                 "normal. Say with normal_label which label is normal."
