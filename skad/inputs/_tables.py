@@ -82,19 +82,30 @@ def refuse_table_file(path: str | os.PathLike[str]) -> None:
 def refuse_sensor_windows(array: np.ndarray) -> None:
     """As grey images, sensors would share one scale, on which the faint ones vanish.
 
-    Neighbouring lines of an image are alike in level and spread. Those of sensors need not be.
+    Neighbouring lines of an image may differ in level, as stripes do, but their noise is alike.
+    Sensors differ in scale.
     """
     sample = array[:: max(1, array.size // 2**18)].astype(float)
     if array.itemsize == 1 or not 1 < np.abs(sample).max() < np.inf:
         return
     for axis in (1, 2):
-        lines = np.moveaxis(sample, axis, 0).reshape(sample.shape[axis], -1)
-        lines = lines[(lines != np.median(lines, axis=1, keepdims=True)).mean(1) > 0.5]
-        level, spread = lines.mean(1), lines.std(1)
-        steps = np.maximum(np.abs(np.diff(level)), np.abs(np.diff(spread)))
-        if (steps > 30 * np.minimum(spread[1:], spread[:-1])).sum() > len(steps) / 12:
+        scales = _scales_of_lines(np.moveaxis(sample, axis, 0))
+        is_jump = np.abs(np.diff(np.log(scales))) > np.log(30)
+        if is_jump.sum() > len(is_jump) / 12:
             raise ValueError(
                 f"X has shape {array.shape}, as grey images do, but its scale changes along axis "
                 f"{axis}, as that of sensors does. Pass windows as a table, X.reshape(len(X), -1), "
                 f"so that each gets its own scale. For images, pass image_shape={array.shape[1:]}."
             )
+
+
+def _scales_of_lines(lines: np.ndarray) -> np.ndarray:
+    """Each line's typical step from one value to the next, which no level or edge affects.
+
+    `lines` is `(lines, samples, values)`. Mostly flat ones have no scale, and are left out.
+    """
+    steps = np.abs(np.diff(lines, axis=2)).reshape(len(lines), -1)
+    if steps.size == 0:
+        return np.empty(0)
+    scales = np.median(steps, axis=1)
+    return scales[scales > 0]
