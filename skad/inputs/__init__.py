@@ -7,6 +7,7 @@
 from skad.inputs._decode import UnreadableImageError, read_header
 from skad.inputs._folders import list_images, list_one_folder
 from skad.inputs._format import InputFormat
+from skad.inputs._frames import is_frame
 from skad.inputs._open import is_table, open_input
 from skad.inputs._pictures import Pictures
 from skad.inputs._read import samples_in
@@ -22,22 +23,37 @@ from skad.inputs._samples import (
     progress_bar,
     read_chunks,
 )
-from skad.inputs._tables import as_numbers, refuse_sensor_windows
+from skad.inputs._schema import UNSEEN, Column, Schema
+from skad.inputs._tables import (
+    EncodedFrame,
+    RawFrame,
+    as_numbers,
+    in_schema,
+    refuse_sensor_windows,
+    refuse_series,
+)
 from skad.inputs._values import ValueRange
 
 __all__ = [
+    "UNSEEN",
     "ArraySamples",
+    "Column",
     "Computed",
+    "EncodedFrame",
     "InputFormat",
     "Pictures",
+    "RawFrame",
     "Rows",
     "Samples",
+    "Schema",
     "Spool",
     "Subset",
     "UnreadableImageError",
     "ValueRange",
     "as_numbers",
     "chunk_length",
+    "in_schema",
+    "is_frame",
     "is_table",
     "list_images",
     "list_one_folder",
@@ -46,6 +62,7 @@ __all__ = [
     "read_chunks",
     "read_header",
     "refuse_sensor_windows",
+    "refuse_series",
     "resize",
     "samples_in",
 ]

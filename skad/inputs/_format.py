@@ -7,12 +7,14 @@ import numpy as np
 
 from skad.inputs._decode import Header
 from skad.inputs._layout import Layout, Shape, as_images, layouts
+from skad.inputs._schema import Schema
+from skad.inputs._tables import EncodedFrame
 from skad.inputs._values import ValueRange
 
 
 @dataclass(frozen=True)
 class InputFormat:
-    """The training input's form. A table has only `shape`."""
+    """The training input's form. A table has only `shape`, and a data frame also `schema`."""
 
     shape: Shape  # (features,), or a typical image's (channels, height, width)
     size: tuple[int, int] | None = None  # what images are resized to
@@ -22,17 +24,25 @@ class InputFormat:
     values: ValueRange | None = None
     array_shape: Shape | None = None  # of one image as it was given, if they came in an array
     background: float = 1.0  # what shows through transparent pixels: 1 is white, 0 is black
+    schema: Schema | None = None
 
     @property
     def is_table(self) -> bool:
         return len(self.shape) == 1
 
     @property
+    def n_levels(self) -> tuple[int, ...]:
+        """For each column of a table, how many levels it has: 0 unless it is a category."""
+        return self.schema.n_levels if self.schema else (0,) * self.shape[0]
+
+    @property
     def working_shape(self) -> Shape:
         return (self.shape[0], *(self.size or ()))
 
     @classmethod
-    def of_array(cls, array: np.ndarray, image_shape: Shape | None) -> "InputFormat":
+    def of_array(cls, array: np.ndarray | EncodedFrame, image_shape: Shape | None) -> "InputFormat":
+        if isinstance(array, EncodedFrame):
+            return cls(array.shape[1:], schema=array.schema)
         if array.ndim == 2 and image_shape is None:
             return cls(array.shape[1:])
         images, channels_first = as_images(array, image_shape)
