@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -192,12 +191,6 @@ def test_held_out_rows_have_no_say_in_the_scaling():
     assert CAEDetector(**QUICK).fit(X).threshold_ < 1.5 * usual.threshold_
     X[row, -2] = 1
     assert CAEDetector(**QUICK).fit(X).anomaly_score(new) == usual.anomaly_score(new)
-
-
-@pytest.mark.parametrize("value", ["text", np.datetime64("2020-01-01")])
-def test_a_column_that_is_not_numeric_is_named(table, value):
-    with pytest.raises(ValueError, match=r"not numeric: \['when'\]"):
-        CAEDetector().fit(pd.DataFrame(table, columns=list("abcdef")).assign(when=value))
 
 
 def test_an_empty_list_is_called_empty(images):

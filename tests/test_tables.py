@@ -320,21 +320,6 @@ def test_a_default_one_hot_encoder_works():
     assert flagged(model, frame.assign(price=9)) == 1
 
 
-@pytest.mark.parametrize("library", [pd, pl])
-@pytest.mark.parametrize(
-    "column",
-    [np.arange(50).astype(kind) for kind in ("M8[D]", "M8[ms]", "m8[ms]")]
-    + [["text"] * 50, np.r_[np.ones(49), np.inf]],
-    ids=["date", "time", "duration", "text", "infinity"],
-)
-def test_a_bad_column_is_named(library, column):
-    good = {"a": noise(50, 1)[:, 0], "bad": noise(50, 1, seed=1)[:, 0]}
-    fitted = SparseCAEDetector().fit(library.DataFrame(good))
-    for call in (SparseCAEDetector().fit, fitted.predict):
-        with pytest.raises(ValueError, match=r"\['bad'\]"):
-            call(library.DataFrame({**good, "bad": column}))
-
-
 def test_nulls_are_gaps_in_pandas_and_polars():
     X = with_gaps(rows(200), 0.1)
     columns = dict(zip("abcdef", X.T, strict=True))

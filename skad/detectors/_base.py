@@ -20,7 +20,7 @@ from skad._warn import warn
 from skad.detectors._inspection import Inspection, MapSize, explain, inspect_maps, reconstructions
 from skad.detectors._storage import dump_state, load_state
 from skad.detectors._threshold import Reference, Rule, Threshold
-from skad.detectors._validation import open_first, open_later
+from skad.detectors._validation import learn_schema, open_first, open_later
 from skad.inputs import Pictures, Samples, UnreadableImageError, samples_in
 from skad.training import AutoencoderNet, Model, Recipe, fit_model, net_of, warn_of_outliers
 
@@ -91,6 +91,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
             y, len(source), self.normal_label, known=known, training=True
         )
         rows = np.arange(len(source)) if is_normal is None else np.flatnonzero(is_normal)
+        source = learn_schema(source, rows)
         if groups is not None:
             if len(groups) != len(source):
                 raise ValueError(f"X has {len(source)} samples, but groups has {len(groups)}.")
@@ -232,9 +233,14 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
         """The latent code, one row for each sample."""
         return self._by_first_view("encode", self._open(X))
 
-    def reconstruct(self, X: Any) -> np.ndarray:
-        """The reconstruction, in the layout and units of `X`; of files, at `image_size_`."""
-        return reconstructions(self._fitted(), self._open(X), self.verbose)
+    def reconstruct(self, X: Any) -> Any:
+        """The reconstruction, in the layout and units of `X`; of files, at `image_size_`.
+
+        It is an array, but for a data frame that holds more than numbers, such a data frame.
+        """
+        model = self._fitted()
+        result = reconstructions(model, self._open(X), self.verbose)
+        return model.form.schema.restore(result, X) if model.form.schema else result
 
     def anomaly_map(self, X: Any, size: MapSize = None) -> Any:
         """Where the error lies: `(n, height, width)` for images, `(n, n_features)` for tables.
@@ -262,7 +268,8 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Recipe):
         for row in unreadable:
             maps[row][:] = 0
         flags, p_values = self.is_anomalous(scores), self._p_values_of(scores)
-        names = getattr(self, "feature_names_in_", None)
+        schema = self._model.form.schema
+        names: Any = schema.names if schema else getattr(self, "feature_names_in_", None)
         found = inspect_maps(maps, sizes, flags & ~np.isnan(scores), self.mask_threshold_, names)
         return Inspection(scores, self.coding_.labels(flags), p_values, maps, *found)
 

@@ -19,7 +19,7 @@ from skad._parameters import named_callbacks
 from skad._warn import warn
 from skad.detectors._threshold import Reference, Threshold
 from skad.detectors._version_1 import from_version_1
-from skad.inputs import InputFormat, ValueRange
+from skad.inputs import InputFormat, Schema, ValueRange
 from skad.nn import Architecture, Backbone, BackboneSpec, Ensemble, Scaler
 from skad.training import Model, Recipe, pick_device, runs_in_bfloat16
 from skad.views import VIEWS, Extractor, Scorer, View, rebuild_backbone
@@ -130,7 +130,12 @@ def _dump_model(model: Model, module: torch.nn.Module | None) -> dict[str, Any]:
 
 def _load_model(detector: Recipe, saved: dict[str, Any]) -> Model:
     values = saved["format"]["values"]
-    form = InputFormat(**{**saved["format"], "values": values and ValueRange(**values)})
+    schema = saved["format"].get("schema")
+    parts = {
+        "values": values and ValueRange(**values),
+        "schema": schema and Schema.from_saved(schema),
+    }
+    form = InputFormat(**{**saved["format"], **parts})
     device = pick_device(detector.device, needs_float64=form.is_table, strict=False)
     backbones = [_load_backbone(backbone, saved["module"]) for backbone in saved["backbones"]]
     # Without `memory`: a deployed detector should not fill a cache with all that it sees.
