@@ -9,25 +9,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from skad.inputs import InputFormat, Pictures, as_numbers, is_table, open_input, samples_in
+from skad.inputs import (
+    InputFormat,
+    Pictures,
+    RawFrame,
+    as_numbers,
+    is_frame,
+    is_table,
+    open_input,
+    samples_in,
+)
 
 __all__ = ["make_anomalies"]
 
 _MOST_ROWS, _MOST_IMAGES = 10_000, 1000
 _PIXELS_AT_ONCE = 2**18
 _LARGEST_SIDE = 384
+_MOST_SWAPS = 20  # tries to find another level for a row
 
 Pairs = Iterator[tuple[np.ndarray, np.ndarray]]  # batches of samples, each beside its anomalies
 
 
 def make_anomalies(
     X: Any, *, image_shape: tuple[int, ...] | None = None, random_state: int = 0
-) -> np.ndarray:
+) -> Any:
     """Make one anomaly from each sample of `X`.
 
     An image is bent as a whole, or gets a patch of another image, a local warp or a local change
     of colour. A row moves away from the mean or from another row, or some of its columns take
-    other rows' values.
+    other rows' values. A category only ever takes another row's level.
 
     Parameters
     ----------
@@ -38,9 +48,10 @@ def make_anomalies(
 
     Returns
     -------
-    numpy.ndarray
+    numpy.ndarray or data frame
         Floats in the layout and units of `X`. Files give `(n, height, width, channels)`, reduced
-        to the area of 384×384.
+        to the area of 384×384. A data frame that holds more than numbers gives such a data frame.
+        Identifiers and dates stay as they are.
 
     Examples
     --------
@@ -53,11 +64,16 @@ def make_anomalies(
     if isinstance(source, Pictures):
         form = InputFormat.of_headers(source.headers(np.arange(len(source)), image_shape))
     else:
-        source = as_numbers(source)[:] if is_table(source) else source  # sparse becomes dense
+        if is_frame(source) and image_shape is None:
+            source = RawFrame(source).encode(np.arange(len(source)))
+        elif is_table(source):
+            source = as_numbers(source)[:]  # sparse becomes dense
         form = InputFormat.of_array(source, image_shape)
     make_pairs = row_anomalies if form.is_table else image_anomalies
     pairs = make_pairs(source, form, random_state, reduce=False)
     anomalies = np.concatenate([odd for _, odd in pairs])
+    if form.schema:
+        return form.schema.restore(anomalies, X)
     return anomalies if isinstance(source, Pictures) else anomalies.reshape(source.shape)
 
 
@@ -65,7 +81,7 @@ def row_anomalies(source: Any, form: InputFormat, seed: int = 0, reduce: bool = 
     """Rows of a table beside their anomalies. With `reduce`, no more than an AUC needs."""
     rng = np.random.default_rng(seed)
     table = source[_some_rows(len(source), _MOST_ROWS if reduce else None, rng)].astype(float)
-    yield table, _corrupt_rows(table, rng)
+    yield table, _corrupt_rows(table, np.array(form.n_levels) > 0, rng)
 
 
 def image_anomalies(source: Any, form: InputFormat, seed: int = 0, reduce: bool = True) -> Pairs:
@@ -94,24 +110,50 @@ def _some_rows(n: int, most: int | None, rng: np.random.Generator) -> np.ndarray
     return np.sort(rng.choice(n, most, replace=False)) if most and n > most else np.arange(n)
 
 
-def _corrupt_rows(table: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """They are mild, since every detector finds gross ones. Gaps stay where they are."""
+def _corrupt_rows(
+    table: np.ndarray, is_category: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """They are mild, since every detector finds gross ones. Missing values stay in place."""
     (n, width), known = table.shape, np.ma.masked_invalid(table)
     mean, low, high = (part.filled(0) for part in (known.mean(0), known.min(0), known.max(0)))
     centred, donors = table - mean, known.filled(mean)
+    donors[:, is_category] = table[:, is_category]  # a mean of codes is no level
     # A swap changes a share of the columns, and at least one.
     draws = rng.random((n, width))
     changed = draws <= np.maximum(rng.uniform(0.1, 0.5, (n, 1)), draws.min(1, keepdims=True))
     swapped = np.take_along_axis(donors, rng.integers(n, size=(n, width)), axis=0)
+    stretched = table + 0.4 * centred
     # These three mostly keep the columns' relations, so a network that only copies misses them.
     kinds = [
-        stretched := table + 0.4 * centred,
+        stretched,
         np.clip(table + centred * rng.uniform(0.5, 2, (n, 1)), low, high),
         table + (table - donors[rng.integers(n, size=n)]) * rng.uniform(0.3, 1, (n, 1)),
-        np.where(changed & ~np.isnan(table), swapped, table),
     ]
+    for kind in kinds:
+        kind[:, is_category] = table[:, is_category]
+    kinds.append(np.where(changed & ~np.isnan(table + swapped), swapped, table))
     anomalies = np.choose(rng.integers(4, size=(n, 1)), kinds)
-    return np.where((np.abs(anomalies - table) > 0).any(1, keepdims=True), anomalies, stretched)
+    anomalies = np.where(_differs(anomalies, table)[:, None], anomalies, stretched)
+    if is_category.any():
+        _swap_levels_of_unchanged(anomalies, table, np.flatnonzero(is_category), rng)
+    return anomalies
+
+
+def _swap_levels_of_unchanged(
+    anomalies: np.ndarray, table: np.ndarray, categories: np.ndarray, rng: np.random.Generator
+) -> None:
+    """In place. A row of nothing but categories cannot be stretched."""
+    rows = np.arange(len(table))
+    for _ in range(_MOST_SWAPS):
+        rows = rows[~_differs(anomalies[rows], table[rows])]
+        columns = rng.choice(categories, len(rows))
+        own = table[rows, columns]
+        other = table[rng.integers(len(table), size=len(rows)), columns]
+        anomalies[rows, columns] = np.where(np.isnan(own + other), own, other)
+
+
+def _differs(anomalies: np.ndarray, table: np.ndarray) -> np.ndarray:
+    return (np.abs(anomalies - table) > 0).any(1)
 
 
 def _corrupt_images(images: Tensor, rng: np.random.Generator) -> Tensor:
