@@ -27,6 +27,9 @@ def to_onnx(
     `anomaly_score`, `label` (as from `predict`, but +1/-1 for strings) and `anomaly_map`.
     For a table with a column that float32 would blur, `X` is float64, and a warning says so.
 
+    A data frame with categories, dates or identifiers has no `X`, but one input of shape `(n,)`
+    for each column that is used, under the column's name. Categories are strings.
+
     Parameters
     ----------
     detector : a fitted skad detector

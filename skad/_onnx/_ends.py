@@ -4,6 +4,7 @@ They are added afterwards, so that the scorer is traced and quantized at one siz
 can follow from its int8 scores.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,13 @@ import onnx
 from onnx import helper, numpy_helper
 
 from skad.detectors import AutoencoderDetector, Threshold
-from skad.inputs import InputFormat
+from skad.inputs import UNSEEN, Column, InputFormat, Schema
 
 Shape = list[int | str]  # a name stands for any length
+
+_OUTPUTS = ("anomaly_score", "label", "anomaly_map")
+# ONNX has no null string, and ONNX Runtime turns the null of an object array into its name.
+_MISSING = ("", " ", "nan", "None", "<NA>")
 
 
 def input_shape(form: InputFormat, input_size: tuple[int, int] | None) -> Shape:
@@ -48,8 +53,18 @@ def add_ends(
     graph, form, roi = model.graph, detector._model.form, detector._model.scorer.extractor.roi
     scorer, add = list(graph.node), _Nodes(graph)
     del graph.node[:]
+    declare, dtype = helper.make_tensor_value_info, graph.input[0].type.tensor_type.elem_type
+    inputs = [declare("X", dtype, ["n", *shape])]
+    names: dict[str, str] = {}
     if form.is_table:
-        add("Identity", "X", to="batch")
+        if form.schema and not form.schema.kinds <= {"number", "duration", "empty"}:
+            inputs = _join_columns(add, form.schema, dtype, to="batch")
+            names = dict(
+                zip([each.name for each in inputs], _input_names(form.schema), strict=True)
+            )
+            model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
+        else:
+            add("Identity", "X", to="batch")
         graph.node.extend(scorer)
         add("Identity", "heat", to="anomaly_map")
         map_shape = shape
@@ -72,12 +87,13 @@ def add_ends(
     is_normal = add("LessOrEqual", deviation, np.float32(threshold.limit))
     add("Gather", labels, add("Where", is_normal, np.int64(0), np.int64(1)), to="label")
 
-    declare, dtype = helper.make_tensor_value_info, graph.input[0].type.tensor_type.elem_type
     del graph.input[:], graph.output[:]
-    graph.input.append(declare("X", dtype, ["n", *shape]))
+    graph.input.extend(inputs)
     graph.output.append(declare("anomaly_score", onnx.TensorProto.FLOAT, ["n"]))
     graph.output.append(declare("label", helper.np_dtype_to_tensor_dtype(labels.dtype), ["n"]))
     graph.output.append(declare("anomaly_map", onnx.TensorProto.FLOAT, ["n", *map_shape]))
+    if names:
+        _rename(graph, names)
 
 
 class _Nodes:
@@ -96,6 +112,76 @@ class _Nodes:
         name = f"skad.constant.{len(self.graph.initializer)}"
         self.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
         return name
+
+
+def _join_columns(add: _Nodes, schema: Schema, dtype: int, to: str) -> list[onnx.ValueInfoProto]:
+    """As `Schema.encode`, from one input for each column that is used. It gives those inputs."""
+    nan = np.array(np.nan, helper.tensor_dtype_to_np_dtype(dtype))
+    inputs, parts = [], {}
+    for at, column in enumerate(schema.columns):
+        if column.is_ignored:
+            continue
+        values = f"skad.input.{at}"
+        is_category = column.kind == "category"
+        given_as = onnx.TensorProto.STRING if is_category else dtype
+        inputs.append(helper.make_tensor_value_info(values, given_as, ["n"]))
+        if is_category:
+            codes = _codes_by_spelling(column)
+            values = add(
+                "LabelEncoder",
+                values,
+                domain="ai.onnx.ml",
+                keys_strings=list(codes),
+                values_floats=list(codes.values()),
+                default_float=float(UNSEEN),
+            )
+            values = add("CastLike", values, nan)
+        parts[at] = add("Unsqueeze", values, [1])
+    if schema.ignored:
+        missing = add("Expand", nan, add("Shape", next(iter(parts.values()))))
+        parts.update(dict.fromkeys(schema.ignored, missing))
+    add("Concat", *(parts[at] for at in sorted(parts)), to=to, axis=1)
+    return inputs
+
+
+def _codes_by_spelling(column: Column) -> dict[str, float]:
+    """The usual spellings of each level.
+
+    They are listed, since ONNX Runtime can change case only with a locale that many machines lack,
+    and opset 18 cannot trim.
+    """
+    texts = {"true", "false", "1", "0", "1.0", "0.0"}
+    for level in column.levels:
+        text = str(level).strip()
+        texts.update((text, f"{text}.0", text.removesuffix(".0"), text.lstrip("0")))
+    spellings = {str(level) for level in column.levels}
+    for text in texts:
+        cases = (text, text.lower(), text.upper(), text.title(), text.capitalize())
+        spellings.update(map("".join, itertools.product(("", " "), cases, ("", " "))))
+    codes = {spelling: column.code_of(spelling) for spelling in sorted(spellings)}
+    known = {spelling: code for spelling, code in codes.items() if code != UNSEEN}
+    return {**dict.fromkeys(_MISSING, np.nan), **known}
+
+
+def _input_names(schema: Schema) -> list[str]:
+    """The used columns' names, with "_" added to one that is empty or an output's."""
+    names = [str(column.name) for column in schema.columns if not column.is_ignored]
+    for at, name in enumerate(names):
+        if name in ("", *_OUTPUTS):
+            while name in names or name in _OUTPUTS:
+                name += "_"
+            names[at] = name
+    return names
+
+
+def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
+    """Rename values. One that has such a name already, as "mean" or "batch" may, makes way."""
+    names = {**{name: f"skad.own.{name}" for name in names.values()}, **names}
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+    for value in (*graph.input, *graph.initializer, *graph.value_info):
+        value.name = names.get(value.name, value.name)
 
 
 def _channels_first(add: _Nodes, form: InputFormat, shape: Shape) -> str:
