@@ -2,9 +2,6 @@
 
 import os
 import shutil
-import signal
-import sys
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,37 +17,22 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     # Same folder, so the rename is atomic; same suffix, which some writers go by.
     scratch = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
-    with _exit_on_sigterm():
-        try:
-            scratch.touch(0o600 if target.exists() else 0o666, exist_ok=False)
-            yield scratch
-            with scratch.open("rb+") as file:
-                os.fsync(file.fileno())
-            if target.exists():
-                with suppress(OSError, AttributeError):  # not a member of that group, or Windows
-                    os.chown(scratch, -1, target.stat().st_gid)
-                with suppress(OSError):  # FAT has no modes
-                    shutil.copymode(target, scratch)
-            scratch.replace(target)
-        except (OSError, RuntimeError) as error:
-            cause = error if isinstance(error, OSError) else error.__context__  # as torch wraps it
-            if not isinstance(cause, OSError) or str(cause.filename or scratch) != str(scratch):
-                raise
-            raise OSError(cause.errno, cause.strerror or str(cause), os.fspath(path)) from error
-        finally:
-            with suppress(OSError):  # it has been renamed, or could not be created
-                scratch.unlink()
-
-
-@contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    """By default, SIGTERM ends Python without running `finally`. A user's handler is left alone."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        yield
+        scratch.touch(0o600 if target.exists() else 0o666, exist_ok=False)
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            with suppress(OSError, AttributeError):  # not a member of that group, or Windows
+                os.chown(scratch, -1, target.stat().st_gid)
+            with suppress(OSError):  # FAT has no modes
+                shutil.copymode(target, scratch)
+        scratch.replace(target)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # as torch wraps it
+        if not isinstance(cause, OSError) or str(cause.filename or scratch) != str(scratch):
+            raise
+        raise OSError(cause.errno, cause.strerror or str(cause), os.fspath(path)) from error
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        with suppress(OSError):  # it has been renamed, or could not be created
+            scratch.unlink()

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import narwhals as nw
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.utils import _safe_indexing, indexable
+from scipy.sparse import issparse
 
 from skad._extras import import_extra
 from skad.detectors import AutoencoderDetector
-from skad.inputs import InputFormat, Pictures, open_input, samples_in
-from skad.views import roi_at
+from skad.features import roi_at
+from skad.inputs import InputFormat, Pictures, is_frame, open_input, samples_in
 
 LEFT_OUT = (150, 175, 205)  # a colour that no heat map has
 OUTLINE = "#00e5ff"
@@ -87,7 +88,11 @@ def take(X: Any, rows: np.ndarray) -> Any:
     source = open_input(X)
     if isinstance(source, Pictures):
         return Pictures([source[row] for row in rows])
-    return _safe_indexing(indexable(source)[0], rows)  # not every sparse format has rows
+    if is_frame(source):
+        return nw.from_native(source, eager_only=True)[rows.tolist()].to_native()
+    if issparse(source):
+        return source.tocsr()[rows]  # not every sparse format has rows
+    return np.asarray(source)[rows]
 
 
 def preview(

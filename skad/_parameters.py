@@ -1,5 +1,6 @@
 """The parameters that all detectors share, and their checks."""
 
+import hashlib
 import math
 import os
 from collections.abc import Callable
@@ -33,6 +34,8 @@ class Parameters:
         The region of interest, at any size: non-zero where the image counts.
     normal_label : label or "auto"
         Which value of `y` is normal.
+    use_anomalies : bool, default False
+        Also learn from the rows that `y` marks as anomalies.
 
     Threshold parameters
     --------------------
@@ -40,14 +43,17 @@ class Parameters:
         The threshold is the mean of normal errors plus this many standard deviations.
     false_alarm_rate : float, optional
         Set the threshold by conformal calibration, to flag this share of unseen normal samples.
-    contamination : float, optional
-        Share of anomalies in the training data. The worst samples are kept out of the loss, and
-        the threshold flags this share.
+    confidence : float, optional
+        With `false_alarm_rate`: how sure it must be that this detector's own rate is no higher.
+    contamination : float or "auto", optional
+        Share of anomalies in the training data, or "auto" if that is unknown. The worst samples
+        are kept out of training, and the threshold flags this share.
     tail : {"upper", "both"}, default "upper"
         "both" also flags errors that are as far below the mean.
     validation_fraction : float or "auto"
-        Share of the normal samples that is kept out of training, to set the threshold. "auto" is
-        a tenth, and cross-fits small sets instead. 0 uses training errors.
+        Share of the normal samples that is kept out of training, to set the threshold. "auto" scores
+        every sample out of fold instead, unless the set is large. 0 uses training
+        errors.
 
     Network parameters
     ------------------
@@ -103,9 +109,11 @@ class Parameters:
     n_sigma: float = 1.5
     tail: Literal["upper", "both"] = "upper"
     false_alarm_rate: float | None = None
-    contamination: float | None = None
+    confidence: float | None = None
+    contamination: float | Auto | None = None
     validation_fraction: float | Auto = "auto"
     normal_label: Any = "auto"
+    use_anomalies: bool = False
     max_epochs: int | Auto = "auto"
     batch_size: int | Auto = "auto"
     lr: float | Auto = "auto"
@@ -124,9 +132,37 @@ def chosen(value: Any, default: Any) -> Any:
     return default if isinstance(value, str) else value
 
 
-def sparsity_of(params: Parameters, auto: float = 0.0) -> float:
+def sparsity_of(params: Parameters, is_table: bool = False) -> float:
     """λ, or 0 for a detector that has none."""
-    return float(chosen(getattr(params, "sparsity", 0), auto))
+    return float(chosen(getattr(params, "sparsity", 0), 0.1 if is_table else 0))
+
+
+_DEFINING = """
+    backbone pooling image_size image_shape roi use_anomalies latent_dim channels error preset
+    sparsity n_hypotheses asymmetric loss
+""".split()  # noqa: SIM905
+
+
+def defining_parameters(params: Parameters) -> dict[str, object]:
+    """The parameters that decide the networks and the score, as plain values to compare."""
+    return {name: _plain(getattr(params, name)) for name in _DEFINING if hasattr(params, name)}
+
+
+def changed_parameters(params: Parameters, fitted_with: dict[str, object]) -> list[str]:
+    """Those of the `defining_parameters` that differ from the ones of a fit."""
+    now = defining_parameters(params)
+    return [name for name in now if now[name] != fitted_with.get(name, now[name])]
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, torch.nn.Module):
+        return type(value).__name__
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    array = np.asarray(value)
+    if array.ndim == 2:  # a region of interest
+        return hashlib.sha256(str(array.shape).encode() + (array != 0).tobytes()).hexdigest()
+    return array.tolist()
 
 
 def named_callbacks(callbacks: Any) -> list[tuple[str | None, Any]]:
@@ -191,8 +227,11 @@ _CHECKS: dict[str, list[Check]] = {
     "n_sigma": [_number(0, zero=True)],
     "tail": [_choice("upper", "both")],
     "false_alarm_rate": [_number(0, 1), _NONE],
+    "confidence": [_number(0, 1), _NONE],
+    "use_anomalies": [_FLAG],
     "contamination": [
         ("a number above 0, up to 0.5", lambda v: isinstance(v, Real) and 0 < float(v) <= 0.5),
+        _AUTO,
         _NONE,
     ],
     "validation_fraction": [_number(0, 1, zero=True), _AUTO],
@@ -231,5 +270,7 @@ def check_parameters(params: Parameters) -> None:
     rules += ["n_sigma"] * (params.n_sigma != Parameters.n_sigma)
     if len(rules) > 1:
         raise ValueError(f"{' and '.join(rules)} each set the threshold. Give only one of them.")
+    if params.confidence and not params.false_alarm_rate:
+        raise ValueError("confidence is of a false_alarm_rate. Give that too.")
     if params.preset and params.backbone is not None:
         raise ValueError("preset='thesis' reconstructs pixels, so it cannot have a backbone.")

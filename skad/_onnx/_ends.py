@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from skad.detectors import AutoencoderDetector, Threshold
+from skad.detectors import AutoencoderDetector
 from skad.inputs import UNSEEN, Column, InputFormat, Schema
+from skad.scoring import Threshold
 
 Shape = list[int | str]  # a name stands for any length
 

@@ -12,7 +12,8 @@ from onnx import external_data_helper
 import skad
 from skad._atomic import atomic_path
 from skad._onnx._ends import labels_of
-from skad.detectors import AutoencoderDetector, Threshold
+from skad.detectors import AutoencoderDetector
+from skad.scoring import Threshold
 
 _MOST_BYTES = 2**31 - 2**26  # of weights: protobuf's limit for a file, less room for the nodes
 

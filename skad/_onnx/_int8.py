@@ -19,9 +19,10 @@ from torch import Tensor
 
 from skad._onnx._file import is_large, save
 from skad._warn import warn
-from skad.detectors import AutoencoderDetector, Reference, Rule, Threshold
+from skad.detectors import AutoencoderDetector
 from skad.inputs import Computed, Samples, Subset, read_chunks
-from skad.views import Scorer
+from skad.scoring import PositionError, Reference, Rule, Scorer, Threshold
+from skad.training import Model
 
 _SOME, _FEWEST_UNSEEN = 32, 10
 _BETWEEN_CONVOLUTIONS = ("Relu", "Add", "MaxPool")
@@ -36,8 +37,7 @@ def quantized(model: onnx.ModelProto, scorer: Scorer, samples: Samples) -> onnx.
     """
     model = optimizer.optimize(model)  # batch norm has to be folded before the weights are rounded
     backbones = [
-        _nodes_of(model, f"extractor.backbones.{at}.network")
-        for at in range(len(scorer.extractor.backbones))
+        _nodes_of(model, f"networks.{name}.network") for name in scorer.extractor.backbones
     ]
     shapes = {weights.name: weights.dims for weights in model.graph.initializer}
     products = {
@@ -52,9 +52,9 @@ def quantized(model: onnx.ModelProto, scorer: Scorer, samples: Samples) -> onnx.
     fixed += products.keys() - narrowing
     if not fixed and not narrowing:
         raise ValueError("This backbone has no layers that int8 would speed up. Omit quantize.")
-    for at, view in enumerate(scorer.views):
-        nodes = _nodes_of(model, f"views.{at}.network") if view.is_local else []
-        fixed += [node.name for node in nodes if node.op_type == "Gemm"]
+    for name, view in scorer.views.items():
+        if isinstance(view.parts.error, PositionError):
+            fixed += [n.name for n in _nodes_of(model, f"views.{name}") if n.op_type == "Gemm"]
     with _quietly():
         model = _with_fixed_ranges(model, fixed, samples) if fixed else model
         return _with_blockwise_ranges(model, narrowing)
@@ -146,22 +146,32 @@ def thresholds_of(
     If the detector's rule cannot set them, they move by as much as int8 moves the scores.
     """
     fitted, threshold, rule = detector._model, detector._threshold, Rule.of(detector)
-    before, trained = fitted.measure(samples, detector.verbose)
+    before, trained = _scores_and_peaks(fitted, samples, detector.verbose)
     unseen = np.flatnonzero(~trained)
-    rate = rule.false_alarm_rate or 1
-    if is_enough := len(unseen) >= _FEWEST_UNSEEN and (len(unseen) + 1) * rate >= 1:
+    is_enough = len(unseen) >= max(_FEWEST_UNSEEN, rule.n_needed)
+    if is_enough:
         samples, before = Subset(samples, unseen), before[unseen]
     else:
         samples = Computed(_some(samples), _nudged)
-        before = fitted.measure(samples, detector.verbose)[0]
+        before = _scores_and_peaks(fitted, samples, detector.verbose)[0]
     after = _measure(model, samples)
-    if (noise := np.std(after[:, 0] - before[:, 0]) / threshold.upper) > _MOST_NOISE:
+    noise = np.std(after[:, 0] - before[:, 0]) / threshold.upper
+    if noise > _MOST_NOISE:
         warn(f"int8 scatters the scores by {noise:.0%} of the threshold. Check the graph's AUC.")
     if is_enough and _follows(detector, rule):
-        return Reference.of(after, rule, unseen=True)[0].thresholds(rule)
+        return Reference(after[:, 0], after[:, 1], unseen=True).thresholds(rule)
     shift, on_maps = np.median(after - before, axis=0).tolist()
     moved = replace(threshold, upper=threshold.upper + shift, mean=threshold.mean + shift)
     return moved, detector.mask_threshold_ + on_maps
+
+
+def _scores_and_peaks(
+    model: Model, samples: Samples, verbose: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's score beside the peak of its heat map; and which were trained on."""
+    found, was_trained_on = model.measure(samples, verbose)
+    columns = model.formula.scores(found).numpy(), model.formula.heat_maps(found).numpy()
+    return np.column_stack(columns).astype(float), was_trained_on
 
 
 def _nudged(images: Tensor) -> Tensor:
@@ -182,7 +192,7 @@ def _follows(detector: AutoencoderDetector, rule: Rule) -> bool:
 
 
 def _measure(model: onnx.ModelProto, samples: Samples) -> np.ndarray:
-    """As `Scorer.measure`."""
+    """The graph's scores, beside the peaks of its heat maps."""
     with tempfile.TemporaryDirectory() as folder:
         save(copy.deepcopy(model), path := Path(folder, "int8.onnx"))
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import onnx
 import torch
@@ -9,23 +11,24 @@ from onnxscript import optimizer
 from torch import Tensor, nn
 
 from skad._warn import warn
-from skad.nn import Scaler
+from skad.scoring import Scorer
 from skad.training import Model
-from skad.views import Scorer
 
 _COARSEST_STEP = 1e-3  # between two float32 numbers, in a column's standard deviations
 
 
 def trace(model: Model) -> onnx.ModelProto:
     """Its input is `batch`, and its outputs are `anomaly_score` and `heat`."""
-    scorer = model.scorer.for_export()
-    dtype = _dtype_of_rows(scorer.views[0].scaler) if model.form.is_table else torch.float32
-    logging.getLogger("torch.onnx._internal.exporter._registration").addFilter(_is_relevant)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # torch's exporter, about its own insides
+    scorer = model.scorer.on_cpu()
+    dtype = _dtype_of_rows(model) if model.form.is_table else torch.float32
+    module = _Graph(scorer).eval()
+    example = torch.zeros(2, *model.form.working_shape, dtype=dtype, device="cpu")
+    with torch.no_grad():
+        module(example)  # so that what the parts compute only once becomes constants
+    with _quiet_exporter():
         program = torch.onnx.export(
-            _Explain(scorer).eval(),
-            (torch.zeros(2, *model.form.working_shape, dtype=dtype, device="cpu"),),
+            module,
+            (example,),
             input_names=["batch"],
             output_names=["anomaly_score", "heat"],
             opset_version=18,
@@ -39,22 +42,43 @@ def trace(model: Model) -> onnx.ModelProto:
     return program.model_proto
 
 
-class _Explain(nn.Module):
+class _Graph(nn.Module):
+    """Holds a scorer's networks as submodules, whose names the graph's nodes then carry."""
+
     def __init__(self, scorer: Scorer) -> None:
         super().__init__()
-        self.scorer = scorer
+        self.extractor = scorer.extractor
+        self.views = nn.ModuleDict({name: view.folded for name, view in scorer.views.items()})
+        self.examine = scorer.examine
+        self.formula = scorer.formula
 
     def forward(self, batch: Tensor) -> tuple[Tensor, Tensor]:
-        scores, heat = self.scorer.explain(batch)
-        return scores.float(), heat.float()
+        found = self.examine(batch)
+        return self.formula.scores(found).float(), self.formula.heat_maps(found).float()
 
 
-def _is_relevant(record: logging.LogRecord) -> bool:
-    return "torchvision is not installed" not in record.getMessage()
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """It warns of its own insides, and logs the optional packages that it lacks."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
-def _dtype_of_rows(scaler: Scaler) -> torch.dtype:
-    steps = (scaler.mean * scaler.weight).nan_to_num().abs() * torch.finfo(torch.float32).eps
-    if is_coarse := bool(steps.max() > _COARSEST_STEP):
-        warn(f"The graph takes float64, since float32 is too coarse for column {steps.argmax()}.")
-    return torch.float64 if is_coarse else torch.float32
+def _dtype_of_rows(model: Model) -> torch.dtype:
+    """float64 if rounding a column's ordinary values to float32 would move them noticeably."""
+    scaler = model.scorer.main_view.scaler
+    width = scaler.output_shape(model.form.shape, model.form)[0]
+    scaled = torch.linspace(-2, 2, 9, dtype=torch.float64, device=model.device)
+    rows = scaler.inverse(scaled[:, None].expand(-1, width))
+    rounded = rows * (1 + torch.finfo(torch.float32).eps)
+    steps = (scaler(rounded) - scaler(rows)).nan_to_num().abs().median(0).values
+    if steps.max() <= _COARSEST_STEP:
+        return torch.float32
+    warn(f"The graph takes float64, since float32 is too coarse for column {steps.argmax()}.")
+    return torch.float64

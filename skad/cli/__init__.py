@@ -2,10 +2,12 @@
 
 import gc
 import io
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pkgutil import resolve_name
 
 from skad.cli._parser import make_parser
@@ -36,7 +38,7 @@ def _run(argv: Sequence[str] | None) -> int:
         return int(stop.code or 0)
     try:
         command = _load(args.function)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _exit_on_sigterm():
             warnings.showwarning = lambda message, *_, **__: say("warning", message)
             return command(args) or 0
     except KeyboardInterrupt:
@@ -46,6 +48,20 @@ def _run(argv: Sequence[str] | None) -> int:
             raise
         say("error", error)
         return _FAILED
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """By default, SIGTERM ends Python without removing its scratch files."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _load(function: str) -> Callable[..., int | None]:

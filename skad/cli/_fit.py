@@ -6,11 +6,9 @@ from argparse import Namespace
 
 import joblib
 import numpy as np
-from scipy.special import betaincinv
 
 import skad
 from skad._atomic import atomic_path
-from skad._display import deviation
 from skad.cli._files import check_output, load_detector, subfolders
 from skad.cli._parser import MODELS
 from skad.detectors import AutoencoderDetector, Parameters
@@ -98,25 +96,12 @@ def _false_alarms(detector: AutoencoderDetector) -> str:
             "The false-alarm rate is unknown, and may be high: the threshold comes from training "
             "errors, which run low. Run 'skad calibrate' on other normal images."
         )
-    rate, low, high = false_alarm_rate(deviation(detector, reference.errors), -detector.offset_)
+    rate, low, high = detector._threshold.false_alarm_rate(reference.errors)
     caveat = " Any anomalies among those count too, so expect fewer."
     return (
         f"Expect about {_percent(rate)} false alarms (95% interval: {_percent(low)} to "
         f"{_percent(high)}), going by {len(reference.errors):,} images scored as unseen."
     ) + (caveat if detector.contamination else "")
-
-
-def false_alarm_rate(scores: np.ndarray, limit: float) -> tuple[float, float, float]:
-    """The share of new scores to expect above `limit`, and its 95% interval, from a sample.
-
-    Whatever the distribution, the share above the k-th highest of n is Beta(k, n + 1 - k).
-    """
-    is_at = np.isclose(scores, limit, rtol=1e-12, atol=0)  # as under `false_alarm_rate`
-    n, above = len(scores), int(((scores > limit) & ~is_at).sum())
-    first, last = above + int(is_at.any()), above + 1  # the ranks that enclose the limit
-    low = betaincinv(first, n + 1 - first, 0.025) if first else 0
-    high = betaincinv(last, n + 1 - last, 0.975) if last <= n else 1
-    return (first + last) / 2 / (n + 1), float(low), float(high)
 
 
 def _percent(share: float) -> str:

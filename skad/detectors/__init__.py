@@ -7,22 +7,20 @@ from skad.detectors._cae_detector import CAEDetector
 from skad.detectors._inspection import Inspection, Region
 from skad.detectors._multi_hypothesis_ae import MultiHypothesisAE
 from skad.detectors._sparse_cae_detector import SparseCAEDetector
-from skad.detectors._threshold import Reference, Rule, Threshold
 from skad.detectors._vae_detector import VAEDetector
-from skad.views import Plan
+from skad.nn import Plan
+from skad.scoring import Drift
 
 __all__ = [
     "ACBAutoencoder",
     "AutoencoderDetector",
     "CAEDetector",
+    "Drift",
     "Inspection",
     "MultiHypothesisAE",
     "Parameters",
     "Plan",
-    "Reference",
     "Region",
-    "Rule",
     "SparseCAEDetector",
-    "Threshold",
     "VAEDetector",
 ]

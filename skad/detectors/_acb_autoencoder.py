@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from skad.detectors._base import AutoencoderDetector
-from skad.views import Plan
+from skad.nn import Plan
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from scipy import ndimage
 from torch import Tensor
 
+from skad.features import roi_at
 from skad.inputs import ArraySamples, Pictures, Samples, chunk_length, samples_in
 from skad.nn import rescale
+from skad.scoring import Measurements, View
 from skad.training import Model
-from skad.views import roi_at
 
 MapSize = tuple[int, int] | Literal["input"] | None
 
-# As shares of an image's peak: a strong defect's halo is left out, and a weak one's core kept.
+# As shares of a defect's peak: a strong one's halo is left out, and a weak one's core kept.
 _LEAST_LEVEL, _MOST_LEVEL = 0.6, 0.8
 
 
@@ -56,6 +56,11 @@ class Inspection:
         As from `anomaly_map` and `defect_mask`.
     regions : list of list of Region
         For each sample, the worst first. A flagged one has at least one, and the others none.
+    reasons : list of str
+        What raised a flagged sample's score the most: "detail", "layout", "whole", "image quality"
+        or "known anomaly". It is empty for the others, and for a file that cannot be read.
+    products : ndarray
+        The product that each sample was judged as: its name, or its number if `fit` found it.
     """
 
     scores: np.ndarray
@@ -64,6 +69,8 @@ class Inspection:
     maps: Any
     masks: Any
     regions: list[list[Region]]
+    reasons: list[str]
+    products: np.ndarray
 
     @property
     def columns(self) -> list[list[str | int | None]]:
@@ -71,25 +78,44 @@ class Inspection:
         return [[region.column for region in regions] for regions in self.regions]
 
 
-def explain(model: Model, samples: Any, size: MapSize, verbose: int) -> tuple[Any, Any, list]:
-    """The scores, the heat maps at `size`, and the size that each image came in."""
+def examine(model: Model, samples: Samples, verbose: int) -> Measurements:
+    """The measurements of `samples`, with heat maps on the views' own grid."""
+    found = Measurements.concatenate(list(model.run(model.scorer.examine, samples, verbose)))
+    return found._replace(heat=model.formula.heat_maps(found))
+
+
+def check_size(size: MapSize) -> None:
     is_own = isinstance(size, str) and size == "input"
     if not (size is None or is_own or np.shape(size) == (2,)):
         raise ValueError(f"size must be (height, width), 'input' or None, not {size!r}.")
-    parts = zip(*model.run(model.scorer.explain, samples, verbose), strict=True)
-    scores, heat = (torch.cat(part).cpu() for part in parts)
+
+
+def own_sizes(samples: Samples) -> list[tuple[int, ...]]:
+    """The size that each image came in, once it has been read. A table has none."""
+    if len(samples.shape) == 1:
+        return []
+    usual, sizes = _usual_size(samples), getattr(samples, "sizes", {})
+    return [sizes.get(row, usual) for row in range(len(samples))]
+
+
+def resize_maps(model: Model, heat: Tensor, samples: Samples, size: MapSize) -> Any:
+    """The heat maps of `samples` at `size`: an array, or a list if their sizes differ."""
     if heat.ndim == 2:  # by column
-        return scores.double().numpy(), heat.numpy(), []
-    n, roi, usual = len(samples), model.scorer.extractor.roi, _usual_size(samples)
-    own = [getattr(samples, "sizes", {}).get(row, usual) for row in range(n)]
-    sizes: Any = own if is_own else [usual if size is None else tuple(size)] * n
+        return heat.numpy()
+    n, roi = len(samples), model.scorer.extractor.roi
+    if isinstance(size, str):
+        sizes = own_sizes(samples)
+    else:
+        sizes = [_usual_size(samples) if size is None else tuple(size)] * n
     is_even = len(set(sizes)) == 1
     maps: Any = np.empty((n, *sizes[0]), np.float32) if is_even else [None] * n
     step = chunk_length(sizes[0]) if is_even else 1
     for at in range(0, n, step):
-        part = rescale(heat[at : at + step], sizes[at])
-        maps[at : at + step] = (part if roi is None else part * roi_at(roi, sizes[at])).numpy()
-    return scores.double().numpy(), maps, own
+        piece = rescale(heat[at : at + step], sizes[at])
+        if roi is not None:
+            piece = piece * roi_at(roi, sizes[at])
+        maps[at : at + step] = piece.numpy()
+    return maps
 
 
 def _usual_size(samples: Samples) -> tuple[int, ...]:
@@ -106,15 +132,25 @@ def inspect_maps(
     regions: list[list[Region]] = [[] for _ in flags]
     for row in np.flatnonzero(flags):
         heat = maps[row]
-        if not np.isfinite(peak := heat.max()):  # overflow
-            peak = (heat := np.nan_to_num(heat, nan=np.finfo(heat.dtype).max)).max()
-        least = _LEAST_LEVEL * peak if sizes else 0
-        np.greater_equal(heat, min(max(level, least), _MOST_LEVEL * peak), out=masks[row])
-        found = (
-            _regions(heat, masks[row], sizes[row]) if sizes else _columns(heat, masks[row], names)
-        )
+        if not np.isfinite(heat.max()):  # overflow
+            heat = np.nan_to_num(heat, nan=np.finfo(heat.dtype).max)
+        np.greater_equal(heat, min(level, _MOST_LEVEL * heat.max()), out=masks[row])
+        if sizes:
+            _remove_halos(heat, masks[row])
+            found = _regions(heat, masks[row], sizes[row])
+        else:
+            found = _columns(heat, masks[row], names)
         regions[row] = sorted(found, key=lambda region: -region.score)
     return masks, regions
+
+
+def _remove_halos(heat: np.ndarray, mask: np.ndarray) -> None:
+    """Narrow each connected part of `mask` by its own peak, so that a stronger one hides none."""
+    labels = ndimage.label(mask, np.ones((3, 3)))[0]
+    for label, box in enumerate(ndimage.find_objects(labels), start=1):
+        is_own = labels[box] == label
+        peak = heat[box].max(where=is_own, initial=0)
+        mask[box] &= ~is_own | (heat[box] >= _LEAST_LEVEL * peak)
 
 
 def _regions(heat: np.ndarray, mask: np.ndarray, size: tuple[int, int]) -> list[Region]:
@@ -150,12 +186,13 @@ def _columns(errors: np.ndarray, mask: np.ndarray, names: Sequence[str] | None) 
 
 
 def reconstructions(model: Model, source: Any, verbose: int) -> np.ndarray:
-    scorer, samples = model.scorer, samples_in(source, model.form)
-    if scorer.extractor.is_pretrained:
+    """The main view's reconstructions, in the layout of `source`."""
+    samples = samples_in(source, model.form)
+    if model.scorer.extractor.is_pretrained:
         raise ValueError("With a backbone, features are reconstructed. See anomaly_map instead.")
 
     def reconstruct(x: Tensor) -> Tensor:
-        y = scorer.views[0].reconstruct(scorer.features(x, [0])[0]).cpu()
+        y = model.by_main_view(View.reconstruct, x).cpu()
         return y if y.ndim == 2 else rescale(y, _usual_size(samples)).movedim(1, -1)
 
     result = model.apply(reconstruct, samples, verbose)

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from skad.detectors._base import AutoencoderDetector
-from skad.views import Plan
+from skad.nn import Plan
+from skad.scoring import View
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -49,4 +50,4 @@ class MultiHypothesisAE(AutoencoderDetector):
 
     def winning_decoder(self, X: Any) -> np.ndarray:
         """The index of the decoder with the least error, for each sample."""
-        return self._by_first_view("winner", self._open(X))
+        return self._by_main_view(View.winner, X)

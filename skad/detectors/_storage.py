@@ -2,10 +2,11 @@
 
 import copy
 import functools
+import io
 import os
 import pickle
 import sys
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
@@ -16,15 +17,17 @@ from skorch.history import History
 
 from skad._labels import Coding
 from skad._parameters import named_callbacks
+from skad._parts import dump_parts, load_parts
 from skad._warn import warn
-from skad.detectors._threshold import Reference, Threshold
 from skad.detectors._version_1 import from_version_1
+from skad.detectors._version_2 import from_version_2
+from skad.features import Extractor, rebuild_backbone
 from skad.inputs import InputFormat, Schema, ValueRange
-from skad.nn import Architecture, Backbone, BackboneSpec, Ensemble, Scaler
-from skad.training import Model, Recipe, pick_device, runs_in_bfloat16
-from skad.views import VIEWS, Extractor, Scorer, View, rebuild_backbone
+from skad.nn import Architecture, Backbone, BackboneSpec
+from skad.scoring import Formula, Reference, Scorer, Threshold, View, ViewRecipe
+from skad.training import Hooks, Model, pick_device, place
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _RECORDS = {"coding_": Coding, "_reference": Reference, "_threshold": Threshold}
 
@@ -46,10 +49,11 @@ def dump_state(attributes: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def load_state(detector: Recipe, state: dict[str, Any]) -> dict[str, Any]:
+def load_state(detector: Hooks, state: dict[str, Any]) -> dict[str, Any]:
     """The attributes that `state` stands for. `detector` has its parameters already."""
     state = dict(state)
-    if (saved_in := state.pop("format_version")) > FORMAT_VERSION:
+    saved_in = state.pop("format_version")
+    if saved_in > FORMAT_VERSION:
         raise ValueError(
             f"This {type(detector).__name__} was saved in format version {saved_in}, but this "
             f"skad reads format versions up to {FORMAT_VERSION}. Upgrade skad."
@@ -58,6 +62,8 @@ def load_state(detector: Recipe, state: dict[str, Any]) -> dict[str, Any]:
         state = from_version_1(state)
     elif "_model" in state:
         state["callbacks"] = _load_callbacks(state["callbacks"])
+    if saved_in <= 2:
+        state = from_version_2(detector, state)
     if "_model" in state:
         with torch.inference_mode(False):  # or the weights could never be trained again
             state["_model"] = _load_model(detector, state["_model"])
@@ -79,12 +85,20 @@ def _dump_callbacks(callbacks: Any) -> list[dict[str, Any]] | None:
         for name, c in named_callbacks(callbacks)
     ]
     try:
-        if b"__main__" in pickle.dumps([entry["state"] for entry in saved]):
-            raise pickle.PicklingError("they hold something of the training script")
+        _PortablePickler(io.BytesIO()).dump([entry["state"] for entry in saved])
     except Exception as error:  # pickling runs other people's code
         warn(f"The detector goes without its callbacks, which only training uses: {error}")
         return None
     return saved
+
+
+class _PortablePickler(pickle.Pickler):
+    """Refuses what only the training script defines, since no other program could load it."""
+
+    def reducer_override(self, value: object) -> Any:
+        if getattr(value, "__module__", None) == "__main__":
+            raise pickle.PicklingError("they hold something of the training script")
+        return NotImplemented
 
 
 def _load_callbacks(saved: list[dict[str, Any]] | None) -> list[Any] | None:
@@ -110,63 +124,53 @@ def _on_cpu(module: torch.nn.Module | None) -> torch.nn.Module | None:
 
 
 def _dump_model(model: Model, module: torch.nn.Module | None) -> dict[str, Any]:
-    extractor = model.scorer.extractor
+    extractor, views = model.scorer.extractor, model.scorer.views
     return {
         "format": asdict(model.form),
-        "structure": model.structure,
+        "fitted_with": model.fitted_with,
         "trained": model.trained,
-        "rows_recur": model.rows_recur,
         "roi": extractor.roi,
+        "inside": None if extractor.inside is None else extractor.inside.numpy(force=True) > 0,
         "precision": extractor.precision,
         "module": module,
-        "backbones": [_dump_backbone(backbone, module) for backbone in extractor.backbones],
-        "views": [_dump_view(view) for view in model.scorer.views],
-        "networks": [
-            {"architecture": asdict(member.architecture), "weights": _arrays(member)}
-            for member in model.network.members
-        ],
+        "backbones": {name: _dump_backbone(b, module) for name, b in extractor.backbones.items()},
+        "views": {name: _dump_view(view) for name, view in views.items()},
+        "formula": dump_parts(model.scorer.formula),
     }
 
 
-def _load_model(detector: Recipe, saved: dict[str, Any]) -> Model:
-    values = saved["format"]["values"]
-    schema = saved["format"].get("schema")
-    parts = {
-        "values": values and ValueRange(**values),
-        "schema": schema and Schema.from_saved(schema),
-    }
-    form = InputFormat(**{**saved["format"], **parts})
+def _load_model(detector: Hooks, saved: dict[str, Any]) -> Model:
+    form, module = _load_format(saved["format"]), saved["module"]
     device = pick_device(detector.device, needs_float64=form.is_table, strict=False)
-    backbones = [_load_backbone(backbone, saved["module"]) for backbone in saved["backbones"]]
+    backbones = {name: _load_backbone(own, module) for name, own in saved["backbones"].items()}
+    inside = None if saved["inside"] is None else torch.from_numpy(saved["inside"].astype("f"))
     # Without `memory`: a deployed detector should not fill a cache with all that it sees.
-    extractor = Extractor(form, backbones, saved["roi"]).to(device)
-    extractor.precision = saved["precision"]
-    extractor.use_bfloat16(runs_in_bfloat16(extractor, device))
-    views, networks = [_load_view(view, device) for view in saved["views"]], []
-    for view, stored in zip(views, saved["networks"], strict=False):
-        architecture = Architecture(**stored["architecture"])
-        networks.append(detector._make_network(view, architecture, torch.Generator()))
-        networks[-1].load_state_dict(_tensors(stored["weights"]))
-        view.adopt(networks[-1].eval())
-    facts = {name: saved[name] for name in ("structure", "trained", "rows_recur")}
-    scorer = Scorer(extractor, views)
-    return Model(form, Ensemble(networks).eval(), scorer, **facts, user_backbone=saved["module"])
+    extractor = place(Extractor(backbones, saved["roi"], inside, saved["precision"]), device)
+    views = {name: _load_view(detector, own, device) for name, own in saved["views"].items()}
+    scorer = Scorer(extractor, views, load_parts(saved["formula"], Formula).to(device))
+    return Model(form, scorer, saved["fitted_with"], saved["trained"], module)
+
+
+def _load_format(saved: dict[str, Any]) -> InputFormat:
+    values = saved["values"] and ValueRange(**saved["values"])
+    schema = saved["schema"] and Schema.from_saved(saved["schema"])
+    return InputFormat(**{**saved, "values": values, "schema": schema})
 
 
 def _dump_view(view: View) -> dict[str, Any]:
     return {
-        "class": type(view).__name__,
-        "settings": {field.name: getattr(view, field.name) for field in fields(view)},
-        "scaler": _arrays(view.scaler),
-        "usual": None if view.usual is None else view.usual.numpy(force=True),
+        "parts": dump_parts(view.parts),
+        "architecture": dump_parts(view.network.architecture),
+        "weights": _arrays(view.network),
     }
 
 
-def _load_view(saved: dict[str, Any], device: torch.device) -> View:
-    view = VIEWS[saved["class"]](**saved["settings"])
-    view.scaler = Scaler(**_tensors(saved["scaler"])).to(device)
-    view.usual = None if saved["usual"] is None else torch.tensor(saved["usual"], device=device)
-    return view
+def _load_view(detector: Hooks, saved: dict[str, Any], device: torch.device) -> View:
+    parts = load_parts(saved["parts"], ViewRecipe)
+    architecture = load_parts(saved["architecture"], Architecture)
+    network = detector._make_network(parts, architecture, torch.Generator())
+    network.load_state_dict(_tensors(saved["weights"]))
+    return View(parts, network.eval(), device)
 
 
 def _dump_backbone(backbone: Backbone, module: torch.nn.Module | None) -> dict[str, Any]:
@@ -178,11 +182,11 @@ def _dump_backbone(backbone: Backbone, module: torch.nn.Module | None) -> dict[s
         if name not in own or not own[name].equal(torch.from_numpy(value))
     }
     timm_version = version("timm") if backbone.spec.is_timm else None
-    return {"spec": asdict(backbone.spec), "weights": weights, "timm_version": timm_version}
+    return {"spec": dump_parts(backbone.spec), "weights": weights, "timm_version": timm_version}
 
 
 def _load_backbone(saved: dict[str, Any], module: torch.nn.Module | None) -> Backbone:
-    backbone = rebuild_backbone(BackboneSpec(**saved["spec"]), module)
+    backbone = rebuild_backbone(load_parts(saved["spec"], BackboneSpec), module)
     try:
         backbone.network.load_state_dict(_tensors(saved["weights"]), strict=module is None)
     except RuntimeError as error:

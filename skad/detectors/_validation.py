@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import column_or_1d, validate_data
 
 from skad._warn import warn
 from skad.inputs import (
     EncodedFrame,
     InputFormat,
+    Pictures,
     RawFrame,
+    Rows,
     as_numbers,
     in_schema,
     is_frame,
@@ -20,6 +22,8 @@ from skad.inputs import (
     refuse_sensor_windows,
     refuse_series,
 )
+from skad.recipes import MOST_FRAMES
+from skad.training import Labels
 
 
 def open_first(detector: BaseEstimator, X: Any, all_normal: bool) -> Any:
@@ -48,6 +52,46 @@ def learn_schema(source: Any, rows: np.ndarray) -> Any:
     if isinstance(encoded, EncodedFrame) and encoded.schema.ignored:
         warn(f"These columns are ignored: {encoded.schema.describe_ignored()}.")
     return encoded
+
+
+def sample_frames(source: Any, rows: Rows) -> Rows:
+    """`rows`, with no more than a bounded, evenly spread sample of each video's frames."""
+    videos = _videos_of(source, rows)
+    is_kept = videos < 0
+    for video in np.unique(videos[videos >= 0]):
+        places = np.flatnonzero(videos == video)
+        # With the last one, which shows whether the file is cut short.
+        picks = np.linspace(0, len(places) - 1, min(len(places), MOST_FRAMES)).round()
+        is_kept[places[picks.astype(int)]] = True
+    return rows[is_kept]
+
+
+def labels_of_rows(source: Any, rows: Rows, groups: Any, products: Any, reviewed: Any) -> Labels:
+    """What the arguments of `fit` say of its normal `rows`."""
+    is_reviewed = _of_rows("reviewed", reviewed, len(source), rows)
+    if is_reviewed is not None and not np.isin(is_reviewed, [0, 1]).all():
+        raise ValueError("reviewed must be True or False for each sample.")
+    return Labels(
+        groups=_of_rows("groups", groups, len(source), rows),
+        products=_of_rows("products", products, len(source), rows),
+        videos=_videos_of(source, rows),
+        reviewed=np.zeros(len(rows), bool) if is_reviewed is None else is_reviewed.astype(bool),
+    )
+
+
+def _videos_of(source: Any, rows: Rows) -> np.ndarray:
+    return source.sources[rows] if isinstance(source, Pictures) else np.full(len(rows), -1)
+
+
+def _of_rows(name: str, values: Any, n_samples: int, rows: Rows) -> np.ndarray | None:
+    if values is None:
+        return None
+    if len(values) != n_samples:
+        raise ValueError(f"X has {n_samples} samples, but {name} has {len(values)}.")
+    own = column_or_1d(values)[rows]
+    if (own.dtype == object and len(set(map(type, own))) > 1) or (own != own).any():
+        raise ValueError(f"{name} has missing values, or values of mixed types.")
+    return own
 
 
 def open_later(detector: BaseEstimator, X: Any, form: InputFormat, all_normal: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Migrating a saved detector of format version 1, which has one view."""
+"""Migrating a saved detector of format version 1, which has one view, to version 2."""
 
 import io
 import pickle
@@ -13,7 +13,6 @@ from skorch.utils import freeze_parameter, noop, unfreeze_parameter
 from torch.optim.lr_scheduler import LRScheduler
 
 from skad._warn import warn
-from skad.training import structure_of
 
 _STAND_INS = {
     "Memory": SimpleNamespace,  # only its folder is kept
@@ -26,7 +25,7 @@ _STAND_INS = {
 def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     state = {"roi": None, **state}
     if "_model" in state:
-        state["_model"] = {**_model(state["_model"]), "structure": structure_of(state)}
+        state["_model"] = {**_model(state["_model"]), "structure": {}}
         state.update({name: _settings(name, state[name]) for name in ("callbacks", "memory")})
         memory = getattr(state["memory"], "location", state["memory"])
         state["memory"] = str(memory) if isinstance(memory, PurePath) else memory
@@ -48,11 +47,9 @@ def _model(saved: dict[str, Any]) -> dict[str, Any]:
     if kind == "local":  # its 1×1 convolutions are dense layers now
         architecture["shape"] = architecture["shape"][:1]
         weights = {name: _as_dense(name, value) for name, value in weights.items()}
-    trained = saved["trained"]
     return {
         "format": saved["format"],
-        "trained": trained,
-        "rows_recur": view == "TableView" and len(np.unique(trained)) < len(trained),
+        "trained": saved["trained"],
         "roi": None,
         "precision": "bfloat16" if backbone and backbone["bfloat16"] else "float32",
         "module": backbone and backbone["module"],

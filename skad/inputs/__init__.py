@@ -14,6 +14,7 @@ from skad.inputs._read import samples_in
 from skad.inputs._resize import resize
 from skad.inputs._samples import (
     ArraySamples,
+    Chained,
     Computed,
     Rows,
     Samples,
@@ -38,6 +39,7 @@ from skad.inputs._video import Frame, is_video, list_frames
 __all__ = [
     "UNSEEN",
     "ArraySamples",
+    "Chained",
     "Column",
     "Computed",
     "EncodedFrame",

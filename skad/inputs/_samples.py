@@ -56,6 +56,27 @@ class Subset:
         return self.samples.read(self.rows[rows])
 
 
+class Chained:
+    """The rows of some samples, and then those of others of the same shape."""
+
+    def __init__(self, first: Samples, second: Samples) -> None:
+        self.first, self.second = first, second
+        self.shape, self.is_costly = first.shape, first.is_costly or second.is_costly
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    def read(self, rows: Rows) -> Tensor:
+        is_first = rows < len(self.first)
+        if is_first.all():
+            return self.first.read(rows)
+        later = self.second.read(rows[~is_first] - len(self.first))
+        if not is_first.any():
+            return later
+        batch = torch.cat([self.first.read(rows[is_first]), later])
+        return batch[np.argsort(np.argsort(~is_first, kind="stable"))]
+
+
 class Computed:
     """A function of other samples, which runs each time that they are read."""
 

@@ -75,6 +75,19 @@ class ValueRange:
         # Noise added to an image may overshoot its white.
         return 0.0, max(255.0, 2.0 ** math.ceil(math.log2(self.high / 1.25 + 1)) - 1)
 
+    @property
+    def in_use(self) -> tuple[float, float]:
+        """As `nominal`, but closer together where the images fill under an eighth of that range.
+
+        A thermal camera may use 300 counts of 65,535, which bfloat16 would round to a few levels.
+        """
+        black, white = self.nominal
+        half_span = 4 * (self.high - self.low)
+        if not 0 < 2 * half_span < white - black:
+            return black, white
+        middle = min(max((self.low + self.high) / 2, black + half_span), white - half_span)
+        return middle - half_span, middle + half_span
+
     def check(self, images: Tensor, *, is_flat: bool = False) -> None:
         """Refuse what is plainly on another scale. Each image is judged on its own.
 

@@ -1,18 +1,19 @@
-"""The detectors' torch modules, which know nothing of scikit-learn or skorch.
+"""What reconstructs: the detectors' torch modules, which know nothing of scikit-learn or skorch.
 
-`ACB`, `to_acb` and `fold_acb` work with any torch CNN. The rest are the parts that a detector's
-views are made of.
+`ACB`, `to_acb` and `fold_acb` work with any torch CNN. The rest are what a detector's views are
+made of.
 """
 
 from skad.nn._acb import ACB, fold_acb, to_acb
+from skad.nn._atoms import squared_distances
 from skad.nn._autoencoder import Architecture, Autoencoder, Ensemble, Output, pick
-from skad.nn._backbone import Backbone, BackboneSpec
-from skad.nn._dictionary import Dictionary, has_gaps
+from skad.nn._backbone import Backbone, BackboneSpec, block_layers
+from skad.nn._dictionary import CodedAutoencoder, Dictionary, has_missing, make_network
 from skad.nn._edges import EdgeFilters
 from skad.nn._fold import fold
 from skad.nn._loss import Loss, Objective
 from skad.nn._maps import blur, greyscale, halve, rescale, stack
-from skad.nn._scaler import Moments, Scaler
+from skad.nn._plan import Plan
 
 __all__ = [
     "ACB",
@@ -20,22 +21,25 @@ __all__ = [
     "Autoencoder",
     "Backbone",
     "BackboneSpec",
+    "CodedAutoencoder",
     "Dictionary",
     "EdgeFilters",
     "Ensemble",
     "Loss",
-    "Moments",
     "Objective",
     "Output",
-    "Scaler",
+    "Plan",
+    "block_layers",
     "blur",
     "fold",
     "fold_acb",
     "greyscale",
     "halve",
-    "has_gaps",
+    "has_missing",
+    "make_network",
     "pick",
     "rescale",
+    "squared_distances",
     "stack",
     "to_acb",
 ]

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -105,17 +105,17 @@ def fold_acb(model: nn.Module) -> nn.Module:
     return _replace(model, lambda layer: layer.fold() if isinstance(layer, ACB) else layer)
 
 
-def has_cross(layer: Any) -> bool:
+def has_cross(layer: nn.Module) -> TypeGuard[Conv]:
     """Whether `layer` is a convolution whose kernel is more than its central cross."""
-    plain = type(layer) in (nn.Conv2d, nn.ConvTranspose2d, PatchConv2d, PatchConvTranspose2d)
-    return plain and min(layer.kernel_size) >= 3
+    is_plain = type(layer) in (nn.Conv2d, nn.ConvTranspose2d, PatchConv2d, PatchConvTranspose2d)
+    return is_plain and isinstance(layer, Conv) and min(layer.kernel_size) >= 3
 
 
 def _centre(size: int) -> slice:
     return slice((size - 1) // 2, size // 2 + 1)
 
 
-def _replace(model: nn.Module, convert: Callable[[Any], nn.Module]) -> nn.Module:
+def _replace(model: nn.Module, convert: Callable[[nn.Module], nn.Module]) -> nn.Module:
     convert = functools.cache(convert)  # a layer that is used twice stays one layer
     holder, replaced = nn.Sequential(copy.deepcopy(model)), None
     for name, layer in list(holder.named_modules(remove_duplicate=False))[1:]:

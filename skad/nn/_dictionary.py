@@ -2,185 +2,194 @@
 
 import copy
 import math
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple, cast
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
-from skad.nn._autoencoder import Architecture, Output
+from skad.nn._atoms import Atoms
+from skad.nn._autoencoder import Architecture, Autoencoder, Output
 
-ROWS_PER_ATOM = 3
-_SAME = 1e-4  # the mean squared difference below which two scaled rows count as one
-_REACH = 4
-_PIECE_VALUES = 2**19
+_PIECE_VALUES = 2**19  # which stay in a processor's cache
 
 
-class Dictionary(nn.Module):
-    """Reconstructs a vector from its `n_active` nearest atoms, of `latent_dim` at most.
+class _Solution(NamedTuple):
+    """The codes of `n` vectors of `d` values, over `k` atoms each."""
+
+    nearest: Tensor  # (n, k): the atoms, from the nearest on
+    weights: Tensor  # (n, 1, k)
+    offsets: Tensor  # (n, k, d): from the vector to each atom
+
+
+class Dictionary(Autoencoder):
+    """Reconstructs a sample from its `n_active` nearest atoms, of `latent_dim` at most.
 
     The weights sum to 1, and minimise ‖x - Σ wᵢaᵢ‖² + λ Σ wᵢ² ‖x - aᵢ‖², where λ is `locality`.
-    It stands in for an `Autoencoder`, with a set of atoms for each decoder. Until `add` gives it
-    some rows, its one atom is the origin. NaN in a vector is a gap, which is left out.
+    Each decoder is a set of atoms. Until `start_from` gives it some rows, its one atom is the
+    origin. Missing values (NaN) are left out.
     """
 
-    def __init__(self, architecture: Architecture, generator: Generator) -> None:
-        super().__init__()
-        self.architecture = architecture
-        self.encoder = nn.Identity()  # the code is solved for, so there is nothing to learn
-        self.decoders: Any = nn.ModuleList(
-            Atoms(architecture.shape[0]) for _ in range(architecture.n_hypotheses)
-        )
+    def _make_encoder(self, generator: Generator) -> nn.Sequential:
+        return nn.Sequential()  # the code is solved for, so there is nothing to learn
 
-    def add(self, rows: Tensor, generator: Generator) -> None:
+    def _make_decoder(self, generator: Generator) -> nn.Module:
+        return Atoms(math.prod(self.architecture.shape))
+
+    @property
+    def atom_sets(self) -> list[Atoms]:
+        return cast(list[Atoms], list(self.decoders))
+
+    def start_from(self, rows: Tensor, generator: Generator) -> None:
         """Make atoms of `rows`, a few thousand at most. Earlier atoms stay while there is room."""
-        for atoms in self.decoders:
-            shuffled = rows[torch.randperm(len(rows), generator=generator, device="cpu")]
-            atoms.add(shuffled.float(), self.architecture.latent_dim, generator)
+        vectors = _as_vectors(rows).float()
+        for atoms in self.atom_sets:
+            order = torch.randperm(len(vectors), generator=generator, device="cpu")
+            atoms.add(vectors[order], self.architecture.latent_dim, generator)
 
     def forward(self, x: Tensor, generator: Generator | None = None) -> Output:
-        x = x.to(self.decoders[0].anchors.dtype)
+        vectors = _as_vectors(x).to(self.atom_sets[0].anchors.dtype)
+        reconstructions, codes, penalties = [], [], []
         with torch.autocast(x.device.type, enabled=False):
-            parts = [self._reconstruct(x, atoms()) for atoms in self.decoders]
-        reconstructions, codes, penalties = zip(*parts, strict=True)
-        return Output(list(reconstructions), codes[0], None, torch.stack(penalties))
+            for atom_set in self.atom_sets:
+                atoms = atom_set()
+                nearest, weights, offsets = self._solve(vectors, atoms)
+                code = vectors.new_zeros(vectors.shape[0], len(atoms))
+                codes.append(code.scatter_(1, nearest, weights[:, 0]))
+                reconstructions.append(self._as_samples(code @ atoms))
+                penalty = (weights.square() @ offsets.square()).mean((1, 2))
+                penalties.append(penalty * self.architecture.locality)
+        return Output(reconstructions, codes[0], None, torch.stack(penalties))
 
     def encode(self, x: Tensor) -> tuple[Tensor, None]:
         """The weight of each of the first decoder's atoms."""
-        return self(x).code, None
+        return self.forward(x).code, None
 
     def errors(self, x: Tensor) -> list[Tensor]:
-        """For each decoder, each column's share of the residual and the penalty."""
+        """For each decoder, each value's share of the residual and the penalty."""
+        vectors = _as_vectors(x)
+        pieces = [vectors]
+        if vectors.is_cpu and not torch.compiler.is_exporting():
+            n_values = vectors.shape[1] * (self.architecture.n_active or 1)
+            pieces = list(vectors.split(max(1, _PIECE_VALUES // max(n_values, 2048))))
+        maps = [[self._errors(piece, atoms) for piece in pieces] for atoms in self.atom_sets]
+        return [self._as_samples(torch.cat(own)) for own in maps]
 
-        def by_column(part: Tensor, atoms: Atoms) -> Tensor:
-            nearest, weights, offsets = self._solve(part, atoms())
-            squares = offsets.square()
-            penalty = (weights.square() * self.architecture.locality) @ squares
-            errors = ((weights @ offsets).square() + penalty)[:, 0]
-            return errors / atoms.commonness(nearest[:, 0], squares[:, 0].sum(1, keepdim=True))
+    def frozen(self) -> "Dictionary":
+        """A copy for scoring."""
+        frozen = copy.deepcopy(self).requires_grad_(False)
+        for atoms in frozen.atom_sets:
+            atoms.freeze()
+        return frozen
 
-        # In pieces that stay in the cache.
-        step = max(1, _PIECE_VALUES // max(x.shape[1] * (self.architecture.n_active or 1), 2048))
-        parts = [x] if torch.compiler.is_exporting() or not x.is_cpu else x.split(step)
-        return [torch.cat([by_column(part, atoms) for part in parts]) for atoms in self.decoders]
+    def _errors(self, x: Tensor, atoms: Atoms) -> Tensor:
+        solution = self._solve(x, atoms())
+        squares = solution.offsets.square()
+        residuals = solution.weights @ solution.offsets
+        penalties = (solution.weights.square() * self.architecture.locality) @ squares
+        errors = (residuals.square() + penalties)[:, 0]
+        to_nearest = squares[:, 0].sum(1, keepdim=True)
+        reach = self.architecture.repeat_reach
+        return errors / atoms.repeats_near(solution.nearest[:, 0], to_nearest, reach)
 
-    def folded(self, like: Tensor) -> "Dictionary":
-        """A copy for scoring, in the dtype and on the device of `like`."""
-        folded = copy.deepcopy(self).requires_grad_(False).to(like)
-        for atoms in folded.decoders:
-            atoms.frozen = atoms()
-        return folded
+    def _solve(self, x: Tensor, atoms: Tensor) -> _Solution:
+        nearest = _nearest(x, atoms.detach(), min(self.architecture.n_active or 1, len(atoms)))
+        offsets = _offsets(x, atoms, nearest)
+        # The weights are optimal, so no gradient flows through them.
+        gram = offsets.detach() @ offsets.detach().mT
+        weights = _solve_for_ones(gram, max(self.architecture.locality, 1e-5))
+        weights = weights / weights.sum(1, keepdim=True)
+        return _Solution(nearest, weights[:, None], offsets)
 
-    def _reconstruct(self, x: Tensor, atoms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        with torch.no_grad():  # the weights are optimal, so no gradient flows through them
-            nearest, weights, _ = self._solve(x, atoms)
-        code = x.new_zeros(x.shape[0], len(atoms)).scatter_(1, nearest, weights[:, 0])
-        distances = _squared_distances(x, atoms).gather(1, nearest)
-        penalty = (weights[:, 0].square() * distances).sum(1) / x.shape[1]
-        return code @ atoms, code, penalty * self.architecture.locality
-
-    def _solve(self, x: Tensor, atoms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The nearest atoms `(n, k)`, their weights `(n, 1, k)` and offsets from x `(n, k, d)`."""
-        count, known = min(self.architecture.n_active or 1, len(atoms)), None
-        if has_gaps(x):
-            known, x = (~x.isnan()).to(x.dtype), torch.where(x.isnan(), 0, x)
-        lengths = atoms.square().sum(1) if known is None else known @ atoms.square().T
-        nearest = torch.addmm(lengths, x * -2, atoms.T).topk(count, largest=False).indices
-        offsets = atoms.index_select(0, nearest.flatten()).view(-1, count, x.shape[1])
-        offsets = offsets.sub_(x[:, None])
-        offsets = offsets if known is None else offsets * known[:, None]
-        weights = _solve_for_ones(offsets @ offsets.mT, max(self.architecture.locality, 1e-5))
-        return nearest, (weights / weights.sum(1, keepdim=True))[:, None], offsets
+    def _as_samples(self, vectors: Tensor) -> Tensor:
+        channels, *grid = self.architecture.shape
+        return vectors.unflatten(1, (*grid, channels)).movedim(-1, 1)
 
 
-class Atoms(nn.Module):
-    """Each is anchored near the mean of three rows or more, and no row is in two of the means.
+class Landmarks(Dictionary):
+    """Its error is the squared distance within which `far_share` of the training rows lie.
 
-    Training moves it within a radius that ends short of the nearest row. So however long that
-    goes on, no atom becomes a row, and a saved dictionary holds none.
+    A few outliers reconstruct each other, but they stay far from the rest.
     """
 
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.anchors = nn.Buffer(torch.zeros(1, width, dtype=torch.float32, device="cpu"))
-        self.radii = nn.Buffer(self.anchors.new_zeros(1, 1))
-        self.copies = nn.Buffer(self.anchors.new_ones(1, 1))  # of each row near it, on average
-        self.shifts = nn.Parameter(torch.zeros_like(self.anchors))
-        self.frozen: Tensor | None
-        self.register_buffer("frozen", None, persistent=False)
-        self.register_load_state_dict_pre_hook(_resize_for)
-
-    def forward(self) -> Tensor:
-        if self.frozen is not None:
-            return self.frozen
-        lengths = self.shifts.square().sum(1, keepdim=True) + self.shifts.shape[1]
-        return torch.addcmul(self.anchors, self.shifts, self.radii / lengths.sqrt())
-
-    def commonness(self, nearest: Tensor, squared_distances: Tensor) -> Tensor:
-        """A row that recurs is more normal than its place says. That fades fast with distance."""
-        reach = (_REACH * self.radii[nearest]).square() + 1e-12
-        return 1 + (self.copies[nearest] - 1) * (-squared_distances / reach).exp()
-
-    def add(self, rows: Tensor, most: int, generator: Generator) -> None:
-        distances = _squared_distances(rows, rows)
-        is_original = _to_earlier(distances) > _SAME * rows.shape[1]
-        groups, is_first = rows[_groups(distances, is_original, most)], not self.radii.any()
-        if groups.shape[1] < ROWS_PER_ATOM and not is_first:
-            return
-        # On a grid of values, the plain mean of three rows is often a fourth.
-        noise = torch.randn(groups[:, 0].shape, generator=generator, dtype=rows.dtype, device="cpu")
-        means = groups.mean(1)
-        anchors = means + 0.1 * noise * (groups - means[:, None]).abs().mean(1)
-        distances = _squared_distances(rows, anchors)
-        radii = distances.amin(0).clamp(min=0).sqrt()[:, None]
-        radii *= torch.empty_like(radii).uniform_(0.4, 0.6, generator=generator)
-        homes = torch.from_numpy(distances.numpy().argmin(1))
-        counts = [part.bincount(minlength=len(anchors)) + 1 for part in (homes, homes[is_original])]
-        copies, shifts = (counts[0] / counts[1])[:, None], torch.zeros_like(anchors)
-        new = {"anchors": anchors, "radii": radii, "copies": copies, "shifts": shifts}
-        if not is_first:
-            new = {n: torch.cat([old.cpu(), new[n]]) for n, old in self.state_dict().items()}
-            # Those that are nearest to an earlier one add the least.
-            kept = _to_earlier(_squared_distances(new["anchors"], new["anchors"]))
-            kept = kept.argsort(descending=True)[:most].sort().values
-            new = {name: values[kept] for name, values in new.items()}
-        self.load_state_dict(new)
+    def _errors(self, x: Tensor, atoms: Atoms) -> Tensor:
+        share, places = self.architecture.far_share, atoms()
+        nearest = _nearest(x, places, min(math.ceil(2 * share * len(places)) + 1, len(places)))
+        ends = torch.cat([nearest[:, :1], atoms.reaching(nearest, share)], dim=1)
+        to_nearest, to_far = _offsets(x, places, ends).square().unbind(1)
+        reach = self.architecture.repeat_reach
+        return to_far / atoms.repeats_near(nearest[:, 0], to_nearest.sum(1, keepdim=True), reach)
 
 
-def has_gaps(x: Tensor) -> bool:
+class CodedAutoencoder(Autoencoder):
+    """An autoencoder whose code is rewritten as a blend of a few atoms, before it is decoded.
+
+    An L1 penalty on the code itself would cost accuracy: it models smooth changes, of colour or
+    of pose, badly. The dictionary takes no part in training.
+    """
+
+    def __init__(self, architecture: Architecture, generator: Generator) -> None:
+        super().__init__(architecture, generator)
+        self.dictionary = self._empty_dictionary()
+
+    def finish(self, chunks: Iterable[Tensor], generator: Generator) -> None:
+        """Called once after training, to build the dictionary of codes."""
+        codes = [self.encode(x)[0].flatten(1).cpu() for x in chunks]
+        self.dictionary = self._empty_dictionary()
+        self.dictionary.start_from(torch.cat(codes), generator)
+
+    def reconstruct(self, x: Tensor) -> list[Tensor]:
+        code = self.encode(x)[0]
+        code = self.dictionary.reconstruct(code.flatten(1))[0].view_as(code)
+        return [self.decode(decoder, code) for decoder in self.decoders]
+
+    def code_of(self, x: Tensor) -> Tensor:
+        weights = self.dictionary.code_of(super().code_of(x))
+        n_missing = self.architecture.n_code_atoms - weights.shape[1]  # few images give few atoms
+        return F.pad(weights, (0, n_missing))
+
+    def _empty_dictionary(self) -> Dictionary:
+        own = self.architecture
+        sizes = replace(own, shape=(own.latent_dim,), channels=(), latent_dim=own.n_code_atoms)
+        return Dictionary(replace(sizes, n_hypotheses=1), Generator())
+
+
+def make_network(architecture: Architecture, generator: Generator) -> Autoencoder:
+    """The network that `architecture` describes, initialised from `generator` alone."""
+    if architecture.far_share:
+        return Landmarks(architecture, generator)
+    if architecture.is_dictionary:
+        return Dictionary(architecture, generator)
+    if architecture.locality:
+        return CodedAutoencoder(architecture, generator)
+    return Autoencoder(architecture, generator)
+
+
+def has_missing(x: Tensor) -> bool:
     """Whether to take the path that allows for NaN, as an exported graph always must."""
     return torch.compiler.is_exporting() or math.isnan(x.sum().item())
 
 
-def _resize_for(atoms: Atoms, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """The number of atoms depends on the data."""
-    for name, own in atoms.state_dict(keep_vars=True).items():
-        if own.shape != (shape := state.get(prefix + name, own).shape):
-            own.data = own.new_empty(shape)
+def _nearest(x: Tensor, atoms: Tensor, count: int) -> Tensor:
+    """The `count` nearest atoms of each vector, by the values that it has."""
+    lengths = atoms.square().sum(1)
+    if has_missing(x):
+        lengths = (~x.isnan()).to(x.dtype) @ atoms.square().T
+        x = torch.where(x.isnan(), 0, x)
+    return torch.addmm(lengths, x * -2, atoms.T).topk(count, largest=False).indices
 
 
-def _groups(distances: Tensor, usable: Tensor, most: int) -> Tensor:
-    """The row numbers of at most `most` groups of neighbours, all of one size."""
-    n = int(usable.sum())
-    size = min(max(ROWS_PER_ATOM, n // most), n)
-    count, groups = min(most, n // size), list[np.ndarray]()
-    taken = np.where(usable.numpy(), 0, np.inf).astype(np.float32)
-    for row, to_others in enumerate(distances.numpy()):
-        if not taken[row] and len(groups) < count:
-            groups.append(np.argpartition(to_others + taken, size - 1)[:size].copy())
-            taken[groups[-1]] = np.inf
-    return torch.from_numpy(np.array(groups))
+def _offsets(x: Tensor, atoms: Tensor, chosen: Tensor) -> Tensor:
+    """From each vector to each of its `chosen` atoms, and zero where a value is missing."""
+    offsets = atoms.index_select(0, chosen.flatten()).view(-1, chosen.shape[1], x.shape[1])
+    offsets = offsets.sub_(x[:, None])
+    return torch.where(x.isnan()[:, None], 0, offsets) if has_missing(x) else offsets
 
 
-def _squared_distances(x: Tensor, others: Tensor) -> Tensor:
-    products = torch.addmm(others.square().sum(1), x, others.T, alpha=-2)
-    return products.add_(x.square().sum(1, keepdim=True))
-
-
-def _to_earlier(distances: Tensor) -> Tensor:
-    """For each row of a square matrix, its least value left of the diagonal."""
-    rows = enumerate(distances.numpy())
-    return distances.new_tensor([row[:at].min(initial=np.inf) for at, row in rows])
+def _as_vectors(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).flatten(1)
 
 
 def _solve_for_ones(gram: Tensor, locality: float) -> Tensor:
@@ -191,7 +200,8 @@ def _solve_for_ones(gram: Tensor, locality: float) -> Tensor:
     if not torch.compiler.is_exporting():
         return torch.linalg.solve_ex(matrices, torch.ones_like(gram[:, :, :1])).result[:, :, 0]
     # ONNX has no solver. Each Newton-Schulz step squares an error of 1 - locality / count at first.
-    inverse, twice = eye / (count * (matrices * eye).sum(2, keepdim=True)), 2 * eye
+    inverse = eye / (count * (matrices * eye).sum(2, keepdim=True))
+    twice = 2 * eye
     for _ in range(math.ceil(math.log2(count + count / locality)) + 5):
         inverse = inverse.bmm(twice - matrices.bmm(inverse))
     return inverse.sum(2)

@@ -9,6 +9,7 @@ from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval
 
 from skad.nn._acb import fold_acb
 from skad.nn._autoencoder import Autoencoder, Rectifier
+from skad.nn._dictionary import Dictionary
 from skad.nn._patch import FrozenPatches, PatchConv2d, PatchConvTranspose2d
 
 
@@ -17,6 +18,8 @@ def fold(network: Autoencoder, halve: bool = False) -> Autoencoder:
 
     With `halve`, its output is averaged over 2×2 blocks. That needs even sides and no tanh.
     """
+    if isinstance(network, Dictionary):
+        return network.frozen()
     folded = cast(Autoencoder, fold_acb(network)).eval().requires_grad_(False)
     folded.encoder = _fold_chain(folded.encoder, False)
     folded.decoders = nn.ModuleList(_fold_chain(chain, halve) for chain in folded.decoders)
@@ -31,7 +34,8 @@ def _fold_chain(chain: nn.Module, halve: bool) -> nn.Sequential:
         elif isinstance(layer, nn.BatchNorm2d):
             layers[-1] = fuse_conv_bn_eval(layers[-1], layer, transpose=layers[-1].transposed)
         elif isinstance(layer, Rectifier):
-            if (slope := float(layer.slope)) < 1:
+            slope = float(layer.slope)
+            if slope < 1:
                 layers.append(_Leak(slope) if slope else nn.ReLU())
         else:
             layers.append(layer)

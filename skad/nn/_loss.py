@@ -6,21 +6,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from skad._parts import Part
 from skad.nn._autoencoder import Output
-
-LOSERS_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Objective:
-    """The terms of the loss."""
+class Objective(Part):
+    """The terms of the loss.
 
-    cross_entropy: bool = False  # instead of the squared error
+    Parameters
+    ----------
+    cross_entropy : bool
+        Use it in place of the squared error.
+    sparsity : float
+        The weight of the L1 penalty on the code.
+    bounded_code : bool
+        Whether the code is a sigmoid's, whose size needs no normalising.
+    kl_weight : float
+        The weight of a Gaussian code's KL divergence.
+    winner_takes_all : bool
+        Give most of each sample's gradient to its best decoder.
+    losers_share : float
+        The rest, which all decoders share. Without it, a loser would never come back.
+    focus : float
+        Weight each row by its relative error to this power.
+    """
+
+    cross_entropy: bool = False
     sparsity: float = 0.0
     bounded_code: bool = False
     kl_weight: float = 0.0
     winner_takes_all: bool = False
-    focus: float = 0.0  # weights each row by its relative error to this power
+    losers_share: float = 0.05
+    focus: float = 0.0
 
 
 class Loss(nn.Module):
@@ -39,8 +57,7 @@ class Loss(nn.Module):
             errors = torch.stack([self._errors(r, target) for r in output.reconstructions])
             losses = errors.mean(0)
             if objective.winner_takes_all:
-                # The losers keep a little of the gradient, or they would never come back.
-                losses = torch.lerp(errors.amin(0), losses, LOSERS_SHARE)
+                losses = torch.lerp(errors.amin(0), losses, objective.losers_share)
         if output.penalties is not None:
             return (losses + output.penalties.mean(0)).mean()
         if objective.focus:

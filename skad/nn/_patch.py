@@ -1,7 +1,5 @@
 """Convolutions whose stride equals their kernel, each computed as one matrix product."""
 
-from typing import Any
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -9,8 +7,11 @@ from torch import Tensor, nn
 class PatchConv2d(nn.Conv2d):
     """`nn.Conv2d` over patches that do not overlap. Fastest in channels-last memory."""
 
-    def __init__(self, in_channels: int, out_channels: int, patch: Any) -> None:
-        super().__init__(in_channels, out_channels, patch, stride=patch, device="meta")
+    def __init__(self, in_channels: int, out_channels: int, patch: tuple[int, ...]) -> None:
+        height, width = patch
+        super().__init__(
+            in_channels, out_channels, (height, width), stride=(height, width), device="meta"
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         return self.convolve(input, self.weight)
@@ -26,8 +27,11 @@ class PatchConv2d(nn.Conv2d):
 class PatchConvTranspose2d(nn.ConvTranspose2d):
     """`nn.ConvTranspose2d` onto patches that do not overlap."""
 
-    def __init__(self, in_channels: int, out_channels: int, patch: Any) -> None:
-        super().__init__(in_channels, out_channels, patch, stride=patch, device="meta")
+    def __init__(self, in_channels: int, out_channels: int, patch: tuple[int, ...]) -> None:
+        height, width = patch
+        super().__init__(
+            in_channels, out_channels, (height, width), stride=(height, width), device="meta"
+        )
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         return self.convolve(input, self.weight)

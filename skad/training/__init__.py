@@ -1,23 +1,24 @@
 """The one fit, from reading the input to the trained net. `_fit` calls the others in turn."""
 
-from skad.training._device import pick_device, runs_in_bfloat16
-from skad.training._fit import fit_model, structure_of
-from skad.training._model import Model
+from skad.training._advice import warn_of_wrong_images
+from skad.training._device import pick_device, place
+from skad.training._fit import fit_model
+from skad.training._model import Model, ViewMethod
 from skad.training._net import AutoencoderNet
-from skad.training._outliers import gross_outliers, warn_of_outliers
-from skad.training._split import require_samples
-from skad.training._trainer import Recipe, net_of
+from skad.training._structure import Labels
+from skad.training._trainer import Hooks, net_of
+from skad.training._warm_start import EarlierFit
 
 __all__ = [
     "AutoencoderNet",
+    "EarlierFit",
+    "Hooks",
+    "Labels",
     "Model",
-    "Recipe",
+    "ViewMethod",
     "fit_model",
-    "gross_outliers",
     "net_of",
     "pick_device",
-    "require_samples",
-    "runs_in_bfloat16",
-    "structure_of",
-    "warn_of_outliers",
+    "place",
+    "warn_of_wrong_images",
 ]

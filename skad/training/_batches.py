@@ -1,9 +1,8 @@
 """Getting scaled and noisy batches onto the device."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,25 +10,28 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 from torch.utils.data import IterableDataset
 
-from skad.inputs import Samples, read_chunks
-from skad.views import Plan
+from skad.features import TrainingRows
+from skad.inputs import Subset, read_chunks
+from skad.nn import Plan
 
 _RESIDENT_CPU_BYTES = 2**25  # of images; of rows, which are slower to stream, four times that
 _PIECE_VALUES = 2**19
 
 
 class ScaledRows:
-    """A view's scaled rows. They stay on the device if they fit, and else are made by the batch."""
+    """A `share` of a view's scaled rows. They stay on the device if they fit."""
 
     def __init__(
-        self,
-        rows: Samples,
-        scale: Callable[[Tensor], Tensor],
-        device: torch.device,
-        dtype: torch.dtype,
+        self, training: TrainingRows, share: slice, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._source, self._scaler, self.device, self.dtype = rows, scale, device, dtype
-        self.shape = tuple(scale(rows.read(np.arange(1)).to(device)).shape[1:])
+        every_row = np.arange(len(training.samples))
+        # With more processes than rows, some take them all.
+        rows = Subset(training.samples, every_row[share] if every_row[share].size else every_row)
+        self._source = rows
+        self._scaler = training.scale
+        self.device = device
+        self.dtype = dtype
+        self.shape = tuple(training.scale(rows.read(np.arange(1)).to(device)).shape[1:])
         self._resident: Tensor | None = None
         room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 0
         room = max(room, _RESIDENT_CPU_BYTES * (1 if self.shape[1:] else 4))
@@ -93,9 +95,7 @@ class Noise:
         shape, device, dtype = rows.shape, rows.device, rows.dtype
         generator = Generator().manual_seed(seed)
         count = batch_size + max(16, 2**18 // math.prod(shape))
-        cells = (
-            shape if len(shape) == 1 else (shape[0], *(min(n, plan.blotches) for n in shape[1:]))
-        )
+        cells = (shape[0], *(min(side, plan.blotches) for side in shape[1:]))
         bank = torch.randn(count, *cells, generator=generator, dtype=torch.float32, device="cpu")
         if len(shape) == 3:
             bank = bank.contiguous(memory_format=torch.channels_last)
@@ -115,27 +115,41 @@ class Noise:
 
 
 class Batch(tuple):
-    """The first view's `(input, target)`, as callbacks expect it. `pairs` has every view's."""
+    """The main view's `(input, target)`, as callbacks expect it. `pairs` has every view's."""
 
-    pairs: Sequence[tuple[Tensor, Tensor]]
+    pairs: dict[int, tuple[Tensor, Tensor]]  # by the index of the view's network
     generator: Generator | None
 
 
 class Batches(IterableDataset):
-    """An epoch of `count` batches. It passes over the first view's rows, and samples the others'.
+    """An epoch of `count` batches. It passes over the main view's rows, and samples the others'.
 
-    With `plans`, it is for training: noisy, and shuffled anew in each `epoch`.
+    Parameters
+    ----------
+    rows : sequence of ScaledRows
+        Of each view that trains, from the main one on.
+    members, sizes : sequence of int
+        The index of each one's network, and its batch size.
+    count : int
+    plans : sequence of Plan
+        With these, it is for training: noisy, and shuffled anew in each `epoch`.
+    seed : sequence of int
     """
 
     def __init__(
         self,
         rows: Sequence[ScaledRows],
+        members: Sequence[int],
         sizes: Sequence[int],
         count: int,
         plans: Sequence[Plan] = (),
         seed: Sequence[int] = (0,),
     ) -> None:
-        self._rows, self.count, self._seed, self._trains = rows, count, seed, bool(plans)
+        self._rows = rows
+        self._members = members
+        self._seed = seed
+        self._trains = bool(plans)
+        self.count = count
         self._totals = [count * min(size, len(own)) for own, size in zip(rows, sizes, strict=True)]
         # All processes must take the same number of steps, however few rows they have.
         self._totals[0] = max(len(rows[0]), 2 * count * self._trains)
@@ -150,7 +164,7 @@ class Batches(IterableDataset):
     def __len__(self) -> int:
         return self._totals[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         # Seeded by epoch, so that a resumed fit draws what an unbroken one would have.
         entropy = np.random.SeedSequence([*self._seed, self.epoch])
         generator = Generator().manual_seed(int(entropy.generate_state(1)[0]))
@@ -166,5 +180,6 @@ class Batches(IterableDataset):
                 for at, x in enumerate(targets)
             ]
             batch = Batch(pairs[0])
-            batch.pairs, batch.generator = pairs, generator if self._trains else None
+            batch.pairs = dict(zip(self._members, pairs, strict=True))
+            batch.generator = generator if self._trains else None
             yield batch

@@ -6,9 +6,10 @@ import os
 import torch
 
 from skad._warn import warn
-from skad.views import Extractor
+from skad.features import Extractor
 
 _CPU = torch.device("cpu")
+_BEFORE_BFLOAT16 = ("AVX", "AVX512_CORE", "AVX512_CORE_VNNI")
 
 
 def pick_device(wanted: str | torch.device, *, needs_float64: bool, strict: bool) -> torch.device:
@@ -47,12 +48,18 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 runs in hardware. Emulated, it is far slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    # oneDNN computes it, and can be told to leave the newer instructions unused.
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "DEFAULT"
+    if limit.upper().startswith(("SSE", "AVX2")) or limit.upper() in _BEFORE_BFLOAT16:
+        return False
     features = torch.cpu.get_capabilities()
     return device.type == "cpu" and any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
-def runs_in_bfloat16(extractor: Extractor, device: torch.device) -> bool:
-    """A user's own module may not bear it, so that one does only if it is told to."""
-    if extractor.precision != "auto":
-        return extractor.precision == "bfloat16" and extractor.is_pretrained
-    return any(backbone.spec.is_timm for backbone in extractor.backbones) and has_bfloat16(device)
+def place(extractor: Extractor, device: torch.device) -> Extractor:
+    """Move `extractor` to `device`, and have it run in the precision that suits there."""
+    # A user's own module may not bear bfloat16, so it gets that only if it is told to.
+    is_timm = any(backbone.spec.is_timm for backbone in extractor.backbones.values())
+    is_wanted = {"auto": is_timm, "bfloat16": extractor.is_pretrained, "float32": False}
+    extractor.to(device).use_bfloat16(is_wanted[extractor.precision] and has_bfloat16(device))
+    return extractor

@@ -1,9 +1,10 @@
 """The processes that train one detector together: one, unless a launcher started several."""
 
 import atexit
+import math
 import multiprocessing
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -15,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from skad.inputs import Pictures, Rows
+from skad.inputs import Frame, Pictures, Rows, Samples, chunk_length
 
-T = TypeVar("T")
+S, T = TypeVar("S"), TypeVar("T")
 _PROBED = 32
 
 
@@ -51,13 +52,23 @@ class Processes:
         """This process's part of any list of rows."""
         return slice(self.rank, None, self.size)
 
-    def interleave(self, mine: np.ndarray) -> np.ndarray:
-        """From a value for each row of this process's share to one for each of all the rows."""
-        shares = self.gather(mine)
-        whole = np.empty((sum(map(len, shares)), *mine.shape[1:]), mine.dtype)
-        for rank, share in enumerate(shares):
-            whole[rank :: self.size] = share
-        return whole
+    def map(self, function: Callable[[S], T], items: Sequence[S]) -> list[T]:
+        """`function` of each of `items`, of which each process does its share."""
+        shares = self.gather([function(item) for item in items[self.share]])
+        return [shares[at % self.size][at // self.size] for at in range(len(items))]
+
+    def exchange(self, own: Samples, n_samples: int) -> Iterator[Tensor]:
+        """All `n_samples` in order and in chunks, where each process has its `own` share."""
+        step = chunk_length(own.shape)
+        for start in range(0, math.ceil(n_samples / self.size), step):
+            rows = np.arange(start, min(start + step, len(own)))
+            shares = self.gather(own.read(rows) if len(rows) else ())
+            places = range(len(shares[0]))
+            yield torch.stack([share[at] for at in places for share in shares if at < len(share)])
+
+    def agree(self, value: T) -> T:
+        """The first process's `value`, where rounding might lead the others to another."""
+        return self.gather(value)[0]
 
     def gather(self, value: T) -> list[T]:
         """Every process's `value`, by rank."""
@@ -77,22 +88,11 @@ class Processes:
         for message in filter(None, self.gather("")):
             raise ValueError(message)
 
-    def average(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each of `tensors` by its mean over the processes."""
-        if self.size > 1 and tensors:
-            flat = torch.cat([tensor.flatten().float() for tensor in tensors])
-            # gloo reduces on the CPU; it does not take MPS tensors at all.
-            flat = flat if flat.is_cuda and "nccl" in dist.get_backend() else flat.cpu()
-            dist.all_reduce(flat)
-            parts = (flat / self.size).split([tensor.numel() for tensor in tensors])
-            for tensor, part in zip(tensors, parts, strict=True):
-                tensor.copy_(part.view(tensor.shape))
-
     def follow_the_first(self, module: nn.Module) -> None:
         """Give every process the first one's weights and statistics."""
         if self.size > 1:
             state = {name: value.cpu() for name, value in module.state_dict().items()}
-            module.load_state_dict(self.gather(None if self.rank else state)[0] or {})
+            module.load_state_dict(self.agree({} if self.rank else state))
 
     def check_shares(self, source: Any, rows: Rows, groups: np.ndarray | None) -> None:
         """With `X` in another order, one process would train on the rows that another holds out."""
@@ -121,6 +121,7 @@ def _probe(source: Any, rows: Rows) -> tuple[list[str], np.ndarray]:
         return [], np.asarray(getattr(source.items, "indices", []), float)
     items = [source[row] for row in rows]
     names = [os.path.basename(item) for item in items if isinstance(item, str | os.PathLike)]
+    names += [str(item.index) for item in items if isinstance(item, Frame)]
     return names, _sizes(item for item in items if isinstance(item, np.ndarray))
 
 

@@ -1,144 +1,151 @@
-"""One fit, step by step: read, split, screen, train, measure."""
+"""One fit: read, make folds, score out of fold, train the detector's own views, and combine."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from sklearn.utils import check_random_state
 
+from skad._parameters import defining_parameters
 from skad.inputs import Rows, is_table
-from skad.training._checkpoint import Checkpoint, name_of_fit
-from skad.training._copies import among
+from skad.scoring import Reference, Rule, Scorer
+from skad.training._advice import warn_of_counters, warn_of_unused
+from skad.training._checkpoint import Checkpoint, checkpoint_path
+from skad.training._combining import Scores, combine
+from skad.training._cross_fitting import cross_fit, final_rows, level_with, screen
 from skad.training._device import pick_device
 from skad.training._distributed import Processes
 from skad.training._model import Model
 from skad.training._net import AutoencoderNet
-from skad.training._reading import TrainingData
-from skad.training._split import Split, require_samples, split_rows
-from skad.training._trainer import Recipe, Trainer
-from skad.views import warn_of_unused
-
-_STRUCTURE = (
-    "latent_dim",
-    "channels",
-    "pooling",
-    "error",
-    "preset",
-    "n_hypotheses",
-    "asymmetric",
-    "loss",
-)
+from skad.training._preparation import augment, complete_formula, prepare
+from skad.training._reading import Reader, Survey
+from skad.training._structure import Labels, find_structure
+from skad.training._trainer import Hooks, Session, Trainer
+from skad.training._warm_start import EarlierFit, WarmTrainer
 
 
-@dataclass
+@dataclass(frozen=True)
 class Outcome:
+    """What a fit gives.
+
+    Attributes
+    ----------
+    model : Model
+    net : AutoencoderNet
+    reference : Reference
+    scores : Scores
+    is_isolated : ndarray
+        The normal rows that are like no others.
+    """
+
     model: Model
     net: AutoencoderNet
-    measures: np.ndarray  # of each row: its error and its heat map's peak, where they are known
-    split: Split
-    all_errors: np.ndarray | None  # by the final network, under `contamination`
+    reference: Reference
+    scores: Scores
+    is_isolated: np.ndarray
 
 
 def fit_model(
-    recipe: Recipe,
+    params: Hooks,
     source: Any,
-    rows: Rows,
-    groups: np.ndarray | None,
-    previous: Model | None,
-    history: list[dict[str, Any]],
-    n_reference: int,
+    normal: Rows,
+    anomalies: Rows,
+    labels: Labels,
+    earlier: EarlierFit | None,
 ) -> Outcome:
-    """Train on `rows` of `source`, from scratch or from `previous`, which stays as it is.
+    """Fit a detector's model.
 
-    `history` and `n_reference`, the number of errors behind its threshold, are of `previous`.
+    Parameters
+    ----------
+    params : Hooks
+    source : array, sparse rows or Pictures
+        The opened input.
+    normal, anomalies : ndarray
+        The rows to train on, and those of known anomalies to learn from.
+    labels : Labels
+        Of the normal rows.
+    earlier : EarlierFit, optional
+        What a warm start goes on from.
     """
-    structure = structure_of(vars(recipe))
-    if changed := previous and [n for n, v in structure.items() if previous.structure.get(n) != v]:
-        raise ValueError(f"warm_start cannot change the network or its score: {changed} changed.")
-    needs_float64 = is_table(source) and recipe.image_shape is None
-    device = pick_device(recipe.device, needs_float64=needs_float64, strict=True)
+    needs_float64 = is_table(source) and params.image_shape is None
+    device = pick_device(params.device, needs_float64=needs_float64, strict=True)
     processes = Processes.join(device)
-    processes.check_shares(source, rows, groups)
-    require_samples(len(rows), recipe.false_alarm_rate)  # before any reading
-    seed = processes.gather(int(check_random_state(recipe.random_state).randint(2**31)))[0]
+    processes.check_shares(source, normal, labels.groups)
+    Rule.of(params).require(len(normal))  # before any reading
+    seed = processes.agree(int(check_random_state(params.random_state).randint(2**31)))
 
-    with TrainingData(recipe, processes, device) as data:
-        for kind in ("cpu", device.type):  # the caller's would round the scaling and the errors
-            data.enter_context(torch.autocast(kind, enabled=False))
-        data.read(source, rows, previous)
-        checkpoint = _checkpoint(recipe, data, groups, seed, previous)
-        # A resumed fit takes its random choices from the one that was killed.
-        choices = checkpoint.choices if checkpoint else {}
-        trainer = Trainer(recipe, data, choices.setdefault("seed", seed), previous)
-        warn_of_unused(recipe, trainer.plans, data.scorer.views)
+    with Reader(params, processes, device) as reader:
+        # Read the input, choose its views, and extract their features.
+        survey, recipe, store = prepare(reader, source, normal, anomalies, earlier)
+        warn_of_counters(params, store)
+        modules = [store.extractor.networks, *([earlier.model.ensemble] if earlier else [])]
+        data = survey.digest, vars(labels), store.extractor.roi
+        checkpoint = Checkpoint(checkpoint_path(params, data, seed, modules), processes)
+        seed = checkpoint.remember("seed", lambda: seed)
 
-        known = previous.trained if previous else data.prints[:0]
-        split = split_rows(data, groups, known, n_reference, np.random.default_rng(trainer.seed))
-        data.add_turns(split.training)
-        trainer.weigh_views(split.training)
-        if "used" not in choices:
-            choices["used"] = trainer.without_suspects(split.training)
-        used = choices["used"]
-        epochs = trainer.n_epochs(used)
-
-        if "folds" not in choices:
-            choices["folds"] = _cross_fit(trainer, split, used, epochs, len(history))
-        measures, valid_losses = choices["folds"]
-        scorer, net = trainer.train(
-            used,
-            split.held_out,
-            epochs,
-            is_final=True,
-            checkpoint=checkpoint,
-            history=history,
-            valid_losses=valid_losses[-epochs:],
+        # Make folds, with each source in one of them.
+        structure = processes.agree(find_structure(recipe, store, labels, seed))
+        is_seen, starts_over = np.zeros(len(normal), bool), False
+        if earlier:
+            is_seen, starts_over = earlier.seen_rows(survey.fingerprints, params)
+        is_fair = ~is_seen & ~labels.reviewed
+        split = recipe.splitting.split(
+            params, structure.groups, structure.products, is_fair, seed, starts_over
         )
-        if not split.folds:
-            measures = trainer.measure(scorer, split.reference)
-        everything = np.ones_like(used)
-        all_errors = trainer.measure(scorer, everything)[:, 0] if recipe.contamination else None
+        usable = ~split.held_out & ~structure.is_isolated
+        augment(reader, store, survey, recipe, usable)
+        recipe = complete_formula(recipe, store, structure, usable, is_weighed=bool(earlier))
 
-    module = recipe.backbone if isinstance(recipe.backbone, torch.nn.Module) else None
-    is_new = ~split.held_out & ~among(data.prints, known)
-    model = Model(
-        data.form,
-        net.module_,
-        scorer,
-        structure,
-        trained=np.sort(np.concatenate([known, data.prints[is_new]])),
-        rows_recur=data.rows_recur,
-        user_backbone=previous.user_backbone if previous else module,
-    )
-    return Outcome(model, net, measures, split, all_errors)
+        fresh = Trainer(params, recipe, store, structure, processes, seed)
+        trainer = WarmTrainer.after(earlier.model, fresh, survey.fingerprints) if earlier else fresh
+        warn_of_unused(params, recipe, trainer.plans, store.extractor)
+        history = earlier.history if earlier else []
+        epochs = trainer.n_epochs(np.flatnonzero(usable))
+
+        # Score each fold under a throwaway fit on the others.
+        trainable = checkpoint.remember("screened", lambda: screen(fresh, split, usable, epochs))
+        folds = None
+        if split.folds:
+            fold_trainer = fresh if starts_over else trainer
+            fold_epochs = len(history) + epochs if starts_over else epochs
+            folds = checkpoint.remember(
+                "folds", lambda: cross_fit(fold_trainer, split, trainable, fold_epochs)
+            )
+            trainable = final_rows(trainer, folds.measurements, split, usable, labels.reviewed)
+
+        # Fit the detector's own views.
+        scorer, net = trainer.train(
+            np.flatnonzero(trainable),
+            epochs,
+            scale_by=np.flatnonzero(trainable if params.contamination else usable),
+            validate_on=np.flatnonzero(split.held_out),
+            session=Session(history, folds.valid_losses[-epochs:] if folds else [], checkpoint),
+        )
+        if folds:
+            found = level_with(folds.measurements, trainer, scorer, trainable & split.reference)
+        else:
+            found = trainer.measure(scorer, np.arange(store.n_samples))
+
+        # Put the errors on one scale, and keep the scores that set the threshold.
+        formula, reference, scores = combine(trainer, found, split)
+        scorer = replace(scorer, formula=formula.to(device))
+        if params.contamination:  # which flags its share of the detector's own scores
+            own = formula.scores(trainer.measure(scorer, np.arange(len(normal))))
+            reference = replace(reference, all_errors=own.double().numpy())
+
+    model = _model(params, survey, scorer, ~split.held_out, earlier)
+    return Outcome(model, net, reference, scores, structure.is_isolated)
 
 
-def structure_of(params: dict[str, Any]) -> dict[str, Any]:
-    return {name: np.asarray(params[name]).tolist() for name in _STRUCTURE if name in params}
-
-
-def _checkpoint(
-    recipe: Recipe, data: TrainingData, groups: np.ndarray | None, seed: int, previous: Model | None
-) -> Checkpoint | None:
-    if recipe.checkpoint_dir is None:
-        return None
-    extractor = data.scorer.extractor
-    modules = [*extractor.backbones, previous.network] if previous else [*extractor.backbones]
-    name = name_of_fit(recipe, (data.digest, groups, extractor.roi), seed, modules)
-    return Checkpoint(Path(recipe.checkpoint_dir, f"{name}.pt"), data.processes)
-
-
-def _cross_fit(
-    trainer: Trainer, split: Split, used: np.ndarray, epochs: int, earlier_epochs: int
-) -> tuple[np.ndarray, list[float]]:
-    """Each fold's errors under a fit on the other rows, and the mean held-out loss by epoch."""
-    if split.starts_over:
-        trainer, epochs = replace(trainer, previous=None), earlier_epochs + epochs
-    measures, curves = np.full((len(used), 2), np.nan), []
-    for fold in split.folds:
-        others = used & ~fold  # of which `contamination` may have left none
-        scorer, net = trainer.train(others if others.any() else split.usable & ~fold, fold, epochs)
-        measures[fold] = trainer.measure(scorer, fold)[fold]
-        curves.append(net.history[:, "valid_loss"])
-    return measures, np.mean(curves, axis=0).tolist() if curves else []
+def _model(
+    params: Hooks,
+    survey: Survey,
+    scorer: Scorer,
+    is_trained: np.ndarray,
+    earlier: EarlierFit | None,
+) -> Model:
+    module = params.backbone if isinstance(params.backbone, torch.nn.Module) else None
+    trained = np.sort(survey.fingerprints[is_trained])
+    model = Model(survey.form, scorer, defining_parameters(params), trained, module)
+    return earlier.continued_as(model) if earlier else model

@@ -1,42 +1,76 @@
 """What a fit produces, and running it over an input in chunks."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from skad.inputs import InputFormat, Rows, Samples, read_chunks
+from skad.inputs import InputFormat, Samples, read_chunks
 from skad.nn import Ensemble
-from skad.training._copies import among, fingerprints
-from skad.views import Scorer
+from skad.scoring import Formula, Measurements, OneRowScorer, Scorer, View
+from skad.splitting import fingerprints, were_trained_on
+
+T = TypeVar("T")
+ViewMethod = Callable[[View, Tensor, Tensor | None], Tensor]
 
 
 @dataclass
 class Model:
-    form: InputFormat
-    network: Ensemble  # as trained, for a warm start; `scorer` has a folded copy
-    scorer: Scorer
-    structure: dict[str, Any]  # the parameters that a warm start cannot change
-    trained: np.ndarray  # sorted fingerprints of the rows it has trained on
-    rows_recur: bool = False  # as in a table of a few categories: an equal row may still be new
-    user_backbone: torch.nn.Module | None = None
+    """A fitted detector without its threshold.
 
-    def __post_init__(self) -> None:
-        self.first_view = self.scorer.views[0]  # a module's attributes are slow to look up
+    Attributes
+    ----------
+    form : InputFormat
+    scorer : Scorer
+    fitted_with : dict
+        The parameters that define its networks and its score, as `defining_parameters` gives them.
+    trained : ndarray
+        The sorted fingerprints of the samples that it has trained on.
+    user_backbone : torch.nn.Module, optional
+        The module that was the `backbone` parameter.
+    """
+
+    form: InputFormat
+    scorer: Scorer
+    fitted_with: dict[str, object]
+    trained: np.ndarray
+    user_backbone: torch.nn.Module | None = None
 
     @property
     def device(self) -> torch.device:
-        return self.first_view.scaler.mean.device
+        return self.scorer.main_view.device
+
+    @functools.cached_property
+    def ensemble(self) -> Ensemble:
+        """The networks as they were trained, from the main view's on."""
+        return Ensemble([view.network for view in self.scorer.views.values()]).eval()
+
+    @functools.cached_property
+    def score_one_row(self) -> OneRowScorer | None:
+        return OneRowScorer.of(self.scorer)
+
+    @functools.cached_property
+    def formula(self) -> Formula:
+        """On the CPU, where measurements are kept."""
+        return self.scorer.formula.to(torch.device("cpu"))
+
+    def by_main_view(self, method: ViewMethod, x: Tensor) -> Tensor:
+        """A `method` of the main view, on a batch of the input."""
+        view, extractor = self.scorer.main_view, self.scorer.extractor
+        batch = extractor(x, [view.parts.features.backbone])
+        return method(view, view.parts.features(batch), batch.inside)
 
     def run(
-        self, function: Callable[[Tensor], Any], samples: Samples, verbose: int = 0
-    ) -> Iterator:
+        self, function: Callable[[Tensor], T], samples: Samples, verbose: int = 0
+    ) -> Iterator[T]:
         """`function` of each chunk of `samples`."""
-        progress, device = "Scoring" if verbose and len(samples) > 256 else None, self.device
-        for batch in read_chunks(samples, np.arange(len(samples)), progress, device):
+        title = "Scoring" if verbose and len(samples) > 256 else None
+        device = self.device
+        for batch in read_chunks(samples, np.arange(len(samples)), title, device):
             with torch.inference_mode(), torch.autocast(device.type, enabled=False):
                 result = function(batch.to(device))
             yield result
@@ -44,32 +78,26 @@ class Model:
     def apply(
         self, function: Callable[[Tensor], Tensor], samples: Samples, verbose: int = 0
     ) -> np.ndarray:
-        return joined(self.run(function, samples, verbose), len(samples))
+        """As `run`, into one array, without ever holding all the pieces beside it."""
+        whole, at = np.empty(0), 0
+        for piece in self.run(function, samples, verbose):
+            values = piece.numpy(force=True)
+            if at == 0:
+                whole = np.empty((len(samples), *values.shape[1:]), values.dtype)
+            whole[at : at + len(values)] = values
+            at += len(values)
+        return whole
 
-    def measure(self, samples: Samples, verbose: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each sample's score and heat map's peak; and whether it has been trained on."""
+    def measure(self, samples: Samples, verbose: int) -> tuple[Measurements, np.ndarray]:
+        """The measurements, with the heat maps' peaks; and which samples were trained on."""
 
-        def measure(x: Tensor) -> Tensor:
-            prints = torch.from_numpy(fingerprints(x.cpu()).astype(float))
-            return torch.column_stack([self.scorer.measure(self.scorer.features(x)).cpu(), prints])
+        def measure(x: Tensor) -> tuple[Measurements, np.ndarray]:
+            features = self.scorer.extractor.extract(x, self.scorer.features)
+            found = self.scorer.measure(features, with_heat=True)
+            return found.with_peaks(), fingerprints(x.cpu())
 
-        results = self.apply(measure, samples, verbose)
-        return results[:, :2], self.has_trained_on(results[:, 2].astype(np.uint32))
+        pieces, prints = zip(*self.run(measure, samples, verbose), strict=True)
+        return Measurements.concatenate(pieces), self.has_trained_on(np.concatenate(prints))
 
-    def has_trained_on(self, prints: Rows) -> np.ndarray:
-        if not self.rows_recur:
-            return np.isin(prints, self.trained)
-        known = among(prints, self.trained)
-        return known & (known.mean() > 0.85)  # only nearly all at once cannot be chance
-
-
-def joined(parts: Iterator[Tensor], length: int) -> np.ndarray:
-    """As `np.concatenate`, without holding all the parts."""
-    whole, at = np.empty(0), 0
-    for part in parts:
-        values = part.numpy(force=True)
-        if at == 0:
-            whole = np.empty((length, *values.shape[1:]), values.dtype)
-        whole[at : at + len(values)] = values
-        at += len(values)
-    return whole
+    def has_trained_on(self, prints: np.ndarray) -> np.ndarray:
+        return were_trained_on(prints, self.trained, may_recur=self.form.is_table)

@@ -1,16 +1,18 @@
 """skorch's `NeuralNet`, for the autoencoders of a detector."""
 
 import copy
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from skorch import NeuralNet
-from skorch.callbacks import EarlyStopping, EpochTimer, LRScheduler
+from skorch.callbacks import Callback, EarlyStopping, EpochTimer, LRScheduler
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from skad._parameters import named_callbacks
+from skad.nn import Ensemble, Output
 from skad.training._batches import Batch, Batches
 
 
@@ -18,50 +20,78 @@ class _Abort(BaseException):
     """Carries an exception past skorch, which would swallow it."""
 
 
+class _JointLoss(nn.Module):
+    """The sum of the views' losses on a `Batch`, and the main view's output."""
+
+    def __init__(self, ensemble: Ensemble, losses: nn.ModuleList, bfloat16: bool) -> None:
+        super().__init__()
+        self.ensemble = ensemble
+        self.losses = list(losses)
+        self.bfloat16 = bfloat16
+
+    def forward(
+        self, pairs: dict[int, tuple[Tensor, Tensor]], generator: torch.Generator | None
+    ) -> tuple[Tensor, Output]:
+        losses, outputs = [], []
+        for at, (x, target) in pairs.items():
+            # No cache: inside another autocast block, it would keep the first step's weights.
+            with torch.autocast(x.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False):
+                outputs.append(self.ensemble.members[at](x, generator))
+            losses.append(self.losses[at](outputs[-1], target))
+        # The networks share no weight, so each learns from its own term alone.
+        return sum(losses[1:], losses[0]), outputs[0]
+
+
 class AutoencoderNet(NeuralNet):
     """Trains an `Ensemble` on `Batches`, and hides neither Ctrl-C nor a failed checkpoint.
 
-    `predict` gives the first view's reconstruction of a scaled batch, and `forward` its code too.
+    `predict` gives the main view's reconstruction of a scaled batch, and `forward` its code too.
     """
 
     bfloat16 = False
+    is_training = False
 
-    def get_default_callbacks(self) -> list[tuple[str, Any]]:
+    def get_default_callbacks(self) -> list[tuple[str, Callback]]:
         return [("epoch_timer", EpochTimer())]
 
-    def train_step_single(self, batch: Batch, **fit_params: Any) -> dict[str, Any]:
-        step = self._step(batch, training=True)
-        step["loss"].backward()
-        return step
+    def train_step_single(self, batch: Batch, **fit_params: object) -> dict[str, object]:
+        self._set_mode(training=True)
+        loss, output = self._steps["train"](batch.pairs, batch.generator)
+        loss.backward()
+        return {"loss": loss, "y_pred": output}
 
-    def validation_step(self, batch: Batch, **fit_params: Any) -> dict[str, Any]:
+    def validation_step(self, batch: Batch, **fit_params: object) -> dict[str, object]:
+        self._set_mode(training=False)
         with torch.no_grad():
-            return self._step(batch, training=False)
+            loss, output = self._steps["valid"](batch.pairs, batch.generator)
+        return {"loss": loss, "y_pred": output}
 
-    def _step(self, batch: Batch, training: bool) -> dict[str, Any]:
+    def _set_mode(self, training: bool) -> None:
         if self.module_.training != training or self.criterion_.training != training:
             self.module_.train(training)
             self.criterion_.train(training)
-        losses, outputs = [], []
-        for network, loss, (x, target) in zip(
-            self.module_.members, self.criterion_, batch.pairs, strict=True
-        ):
-            # No cache: inside another autocast block, it would keep the first step's weights.
-            with torch.autocast(x.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False):
-                outputs.append(network(x, batch.generator))
-            losses.append(loss(outputs[-1], target))
-        # The networks share no weight, so each learns from its own term alone.
-        return {"loss": sum(losses[1:], losses[0]), "y_pred": outputs[0]}
 
-    def fit_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def notify(self, method_name: str, **arguments: object) -> None:
+        """As in skorch, but it notes a stop by `EarlyStopping`, which raises what Ctrl-C does."""
+        getattr(self, method_name)(self, **arguments)
+        for _, callback in self.callbacks_:
+            try:
+                getattr(callback, method_name)(self, **arguments)
+            except KeyboardInterrupt:
+                self._stopped_early = isinstance(callback, EarlyStopping)
+                raise
+
+    def fit_loop(self, *args: Any, **kwargs: Any) -> "AutoencoderNet":
+        self._stopped_early = False
         try:
-            return super().fit_loop(*args, **kwargs)
+            super().fit_loop(*args, **kwargs)
         except KeyboardInterrupt as interrupt:
-            # `EarlyStopping` ends training with the same exception as Ctrl-C.
-            frames = [frame for frame, _ in traceback.walk_tb(interrupt.__traceback__)]
-            if not isinstance(frames[-1].f_locals.get("self"), EarlyStopping):
+            if not self._stopped_early:
                 raise _Abort(interrupt) from None
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_steps": {}}
 
     def save_params(self, *args: Any, **kwargs: Any) -> None:
         try:
@@ -71,10 +101,15 @@ class AutoencoderNet(NeuralNet):
             failure = OSError(f"Cannot write {', '.join(map(repr, [*args, *files]))}: {error}")
             raise _Abort(failure) if self.is_training else failure from error
 
-    is_training = False
+    def train(self, batches: Batches, epochs: int, is_distributed: bool) -> None:
+        """`partial_fit`, but what it would swallow is raised.
 
-    def train(self, batches: Batches, epochs: int) -> None:
-        """`partial_fit`, but what it would swallow is raised."""
+        If `is_distributed`, the gradients are averaged over the processes.
+        """
+        loss = _JointLoss(self.module_, self.criterion_, self.bfloat16)
+        self._steps: dict[str, nn.Module] = {"train": loss, "valid": loss}
+        if is_distributed:  # a `Freezer`, or a view that takes no steps, leaves weights unused
+            self._steps["train"] = DistributedDataParallel(loss, find_unused_parameters=True)
         self.is_training = True
         try:
             self.partial_fit(batches, epochs=epochs)
@@ -82,6 +117,7 @@ class AutoencoderNet(NeuralNet):
             raise abort.args[0] from None
         finally:
             self.is_training = False
+            self._steps = {}
         # A `Freezer` holds for its own fit only.
         self.module_.eval().requires_grad_(True).zero_grad()
 

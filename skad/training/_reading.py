@@ -1,12 +1,12 @@
-"""Reading the input of a fit, once, into the features of each view."""
+"""Reading the input of a fit, once, into the features that its parts learn from."""
 
 import functools
 import hashlib
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,10 @@ import torch
 from torch import Tensor
 
 from skad._parameters import Parameters
+from skad._warn import warn
+from skad.features import Extractor, Features, TrainingSet, rotated
 from skad.inputs import (
+    Chained,
     Computed,
     InputFormat,
     Pictures,
@@ -26,151 +29,214 @@ from skad.inputs import (
     read_chunks,
     samples_in,
 )
-from skad.training._copies import fingerprints, recur_by_chance, thumbnails
-from skad.training._device import runs_in_bfloat16
+from skad.recipes import working_size
+from skad.splitting import fingerprints
 from skad.training._distributed import Processes
-from skad.training._model import Model
-from skad.training._turns import count_turns, turned
-from skad.views import Extractor, Scorer, needs_value_range, pick_views, read_roi, with_working_size
-
-_MOST_KEPT = 1000  # images whose every position goes to disk, at up to 5 MB each
 
 
-class TrainingData(ExitStack):
-    """This process's share of the input. What is costly to make again is kept in temporary files.
+@dataclass(frozen=True)
+class Survey:
+    """The samples of a fit, and what one pass over them shows.
 
     Attributes
     ----------
-    form : the input's format
-    scorer : the extractor, and the views before they are fitted
-    features : the share, as each view sees it
-    turns : for each view, how many turned copies of the whole share follow it there
-    prints, thumbnails : of all the rows
-    rows_recur : whether two equal rows may be different samples, as with a few categories
-    digest : a hash of all the data, if a checkpoint needs one
+    samples : Samples
+        Quick to read. The `n_normal` normal ones come first, and then any known anomalies.
+    n_normal : int
+    form : InputFormat
+        With the range of the images' values.
+    fingerprints : ndarray
+        Of the normal samples.
+    digest : str
+        A hash of all the values, if a checkpoint needs one.
     """
+
+    samples: Samples
+    n_normal: int
+    form: InputFormat
+    fingerprints: np.ndarray
+    digest: str
+
+
+@dataclass(frozen=True)
+class FeatureStore:
+    """The features of the samples of a fit.
+
+    Attributes
+    ----------
+    features : dict of Samples
+        By name. The rows of any augmented copies follow, copy by copy.
+    n_samples, n_normal : int
+        The normal samples come first, and then any known anomalies.
+    """
+
+    features: dict[str, Samples]
+    n_samples: int
+    n_normal: int
+    form: InputFormat
+    extractor: Extractor
+    device: torch.device
+
+    def training_set(
+        self, name: str, rows: Rows, seed: int, augmented: bool = False
+    ) -> TrainingSet:
+        """The features of `rows`; if `augmented`, with those of their copies."""
+        samples = self.features[name]
+        if augmented:
+            rows = np.add.outer(rows, np.arange(0, len(samples), self.n_samples)).ravel()
+        return TrainingSet(
+            Subset(samples, rows), self.form, self.extractor.inside, self.device, seed
+        )
+
+
+class Reader(ExitStack):
+    """Decodes and extracts, each process its share. What is costly goes to temporary files."""
 
     def __init__(self, params: Parameters, processes: Processes, device: torch.device) -> None:
         super().__init__()
-        self.params, self.processes, self.device = params, processes, device
+        self.params = params
+        self.processes = processes
+        self.device = device
+        for kind in ("cpu", device.type):  # the caller's would round the scaling and the errors
+            self.enter_context(torch.autocast(kind, enabled=False))
 
-    def read(self, source: Any, rows: Rows, previous: Model | None) -> None:
-        rows = rows[self.processes.share]
-        self.form = previous.form if previous else self._learn_format(source, rows)
-        samples: Samples = Subset(samples_in(source, self.form), rows)
-        roi = previous.scorer.extractor.roi if previous else self.params.roi
-        batches = self._survey(samples, roi, "Reading" if samples.is_costly else None)
-        is_surveyed_first = needs_value_range(self.params, self.form)
-        if is_surveyed_first:
-            [samples] = self._keep(samples, ((batch, [batch]) for batch in batches))
-            self._conclude_survey(previous)
-            batches = self._chunks(samples, "Extracting features")
-        self._choose(previous)
-        self.features = self._extract(samples, batches)
-        if not is_surveyed_first:
-            self._conclude_survey(previous)
-        self._samples, self.turns = samples, [0] * len(self.features)
-        self.rows_recur = self.form.is_table and recur_by_chance(self.thumbnails)
-        names = getattr(self.params, "feature_names_in_", None)
-        self.features[0] = self.scorer.views[0].screen(self.features[0], rows, names)
-
-    def _learn_format(self, source: Any, rows: Rows) -> InputFormat:
+    def learn_format(self, source: Any, rows: Rows) -> InputFormat:
+        """The form of `rows` of `source`, with the size that its images are brought to."""
+        params = self.params
         if isinstance(source, Pictures):
             with self.processes.failing_together():
-                headers = source.survey(rows, self.params.image_shape)
+                headers = source.survey(rows[self.processes.share], params.image_shape)
             shares = self.processes.gather(headers)
             form = InputFormat.of_headers([header for share in shares for header in share])
         else:
-            form = InputFormat.of_array(source, self.params.image_shape)
-        return with_working_size(self.params, form)
+            form = InputFormat.of_array(source, params.image_shape)
+        if not form.is_table:
+            return replace(form, size=_image_size(params, (form.shape[1], form.shape[2])))
+        if params.backbone is not None:
+            raise ValueError("A backbone needs images. For flat images, pass image_shape.")
+        return form
 
-    def _choose(self, previous: Model | None) -> None:
-        if previous:
-            views = [replace(view) for view in previous.scorer.views]
-            self.scorer = Scorer(previous.scorer.extractor.copy(), views)
-        else:
-            self.scorer = pick_views(self.params, self.form)
-        extractor = self.scorer.extractor.to(self.device)
-        extractor.precision = extractor.precision if previous else self.params.precision
-        extractor.use_bfloat16(runs_in_bfloat16(extractor, self.device))
-        extractor.cache_in(self.params.memory)
+    def survey(self, source: Any, normal: Rows, anomalies: Rows, form: InputFormat) -> Survey:
+        """Read some rows of `source`. Without one, `form` gets the range of the `normal` ones."""
+        survey = self._survey(source, normal, form)
+        if not len(anomalies):
+            return survey
+        others = self._survey(source, anomalies, survey.form)
+        samples = Chained(survey.samples, others.samples)
+        return replace(survey, samples=samples, digest=survey.digest + others.digest)
 
-    @torch.no_grad()
-    def _extract(self, samples: Samples, batches: Iterable[Tensor]) -> list[Samples]:
-        """Each view's features. Of many images, those by position are made only when read."""
-        views = self.scorer.views
-        is_many = len(samples) > _MOST_KEPT and not self.params.contamination
-        at_once = [at for at, view in enumerate(views) if not (is_many and view.is_local)]
-        if self.scorer.extractor.backbones:
-            batches = (batch.to(self.device) for batch in batches)
-        made = ((batch, self.scorer.features(batch, at_once)) for batch in batches)
-        kept = dict(zip(at_once, self._keep(samples, made), strict=True))
-        for at, view in enumerate(views):
-            if at not in kept:
-                kept[at] = Computed(samples, functools.partial(self._features_of, at))
-            view.shape = kept[at].shape
-        return [kept[at] for at in range(len(views))]
+    def _survey(self, source: Any, rows: Rows, form: InputFormat) -> Survey:
+        samples: Samples = Subset(samples_in(source, form), rows)
+        ranges, digest = [], hashlib.sha256()
 
-    def _keep(self, samples: Samples, made: Iterable[tuple[Tensor, list[Tensor]]]) -> list[Samples]:
-        """Spool each part that is `made` of the batches, unless it is a cheap batch itself."""
-        kept: dict[int, Spool] = {}
-        with self.processes.failing_together():
-            for batch, parts in made:
-                for at, part in enumerate(parts):
-                    if samples.is_costly or part is not batch:
-                        kept[at] = kept.get(at) or self.enter_context(closing(Spool()))
-                        kept[at].append(part)
-        return [kept.get(at, samples) for at in range(len(parts))]
-
-    @torch.no_grad()
-    def _features_of(self, view: int, batch: Tensor) -> Tensor:
-        return self.scorer.features(batch.to(self.device), [view])[0].cpu()
-
-    @torch.no_grad()
-    def add_turns(self, training: np.ndarray) -> None:
-        """Rotated copies for the local views, if the `training` images call for them."""
-        local = [at for at, view in enumerate(self.scorer.views) if view.is_local]
-        is_fixed = self.scorer.extractor.roi is not None  # a region means a fixed place
-        if is_fixed or not local or len(training) > _MOST_KEPT:
-            return
-        count = count_turns(self.thumbnails[training], self._samples.shape[1:])
-        self.turns = [count if at in local else 0 for at in range(len(self.features))]
-        spools: list[Any] = [self.features[at] for at in local]
-        with self.processes.failing_together():
-            for turn in range(1, count + 1):
-                for batch in self._chunks(self._samples, None):
-                    images = turned(batch.to(self.device), 2 * math.pi * turn / (count + 1))
-                    parts = self.scorer.features(images, local)
-                    for spool, part in zip(spools, parts, strict=True):
-                        spool.append(part)
-
-    def _survey(self, samples: Samples, roi: Any, title: str | None) -> Iterator[Tensor]:
-        """Yield the samples, and note on the way what is needed of the input itself."""
-        blanking = Extractor(self.form, [], None if self.form.is_table else read_roi(roi))
-        self._ranges, self._digest, at = [], hashlib.sha256(), 0
-        # Filled in place: small arrays that outlive large ones would fragment the heap.
-        self.prints = np.empty(len(samples), np.uint32)
-        for batch in self._chunks(samples, title):
-            sketches = thumbnails(blanking(batch)[0])
-            if at == 0:
-                self.thumbnails = np.empty((len(samples), sketches.shape[1]), np.float32)
-            self.prints[at : at + len(batch)] = fingerprints(batch)
-            self.thumbnails[at : at + len(batch)] = sketches
-            at += len(batch)
-            if not self.form.is_table:
-                self._ranges.append(ValueRange.of(batch))
+        def look_at(batch: Tensor) -> dict[str, Tensor]:
+            if not (form.is_table or form.values):
+                ranges.append(ValueRange.of(batch))
             if self.params.checkpoint_dir is not None:
-                self._digest.update(batch.movedim(1, -1).double().contiguous().numpy().data)
-            yield batch
+                digest.update(batch.movedim(1, -1).double().contiguous().numpy().data)
+            prints = torch.from_numpy(fingerprints(batch).astype(np.int64))
+            return {"samples": batch, "fingerprints": prints[:, None]}
 
-    def _conclude_survey(self, previous: Model | None) -> None:
-        gather, interleave = self.processes.gather, self.processes.interleave
-        if self._ranges and not previous:
-            shares = gather(functools.reduce(operator.or_, self._ranges))
-            self.form = self.form.with_values(functools.reduce(operator.or_, shares))
-        self.prints, self.thumbnails = interleave(self.prints), interleave(self.thumbnails)
-        self.digest = gather(self._digest.hexdigest())
+        kept = self._map(look_at, samples, "Reading" if samples.is_costly else None)
+        if ranges:
+            shares = self.processes.gather(functools.reduce(operator.or_, ranges))
+            form = form.with_values(functools.reduce(operator.or_, shares))
+        prints = kept["fingerprints"].read(np.arange(len(rows)))[:, 0].numpy().astype(np.uint32)
+        digests = self.processes.gather(digest.hexdigest())
+        return Survey(kept["samples"], len(rows), form, prints, "".join(digests))
 
-    def _chunks(self, samples: Samples, title: str | None) -> Iterator[Tensor]:
-        shown = self.params.verbose and self.processes.rank == 0
-        return read_chunks(samples, np.arange(len(samples)), title if shown else None, self.device)
+    @torch.no_grad()
+    def extract(
+        self,
+        survey: Survey,
+        extractor: Extractor,
+        stored: Mapping[str, Features],
+        on_demand: Mapping[str, Features],
+    ) -> FeatureStore:
+        """The `stored` features of all the samples. Those `on_demand` are made when read."""
+        features = dict.fromkeys(stored, survey.samples)
+        if not survey.form.is_table:
+            extract = functools.partial(self._extract, extractor, stored)
+            title = "Extracting features" if extractor.backbones else None
+            features = self._map(extract, survey.samples, title)
+        for name, part in on_demand.items():
+            features[name] = Computed(survey.samples, self._extraction_of(extractor, part))
+        return FeatureStore(
+            features, len(survey.samples), survey.n_normal, survey.form, extractor, self.device
+        )
+
+    @torch.no_grad()
+    def add_rotations(
+        self,
+        store: FeatureStore,
+        survey: Survey,
+        parts: Mapping[str, Features],
+        angles: list[float],
+    ) -> None:
+        """Append the features of rotated copies of all the images to those named in `parts`."""
+        for angle in angles:
+            for batch in read_chunks(survey.samples, np.arange(store.n_samples)):
+                copies = self._extract(store.extractor, parts, rotated(batch, angle))
+                for name, values in copies.items():
+                    spool = store.features[name]
+                    assert isinstance(spool, Spool)
+                    spool.append(values)
+
+    def _extract(
+        self, extractor: Extractor, parts: Mapping[str, Features], batch: Tensor
+    ) -> dict[str, Tensor]:
+        return extractor.extract(batch.to(self.device) if extractor.backbones else batch, parts)
+
+    def _extraction_of(self, extractor: Extractor, part: Features) -> Callable[[Tensor], Tensor]:
+        @torch.no_grad()
+        def extract(batch: Tensor) -> Tensor:
+            return self._extract(extractor, {"": part}, batch)[""].cpu()
+
+        return extract
+
+    def _map(
+        self, function: Callable[[Tensor], dict[str, Tensor]], samples: Samples, title: str | None
+    ) -> dict[str, Samples]:
+        """Keep each result of `function` over all `samples`, unless it is a cheap batch itself."""
+        spools: dict[str, Spool] = {}
+        is_shared = self.processes.size > 1 and len(samples) >= self.processes.size
+        rows = np.arange(len(samples))[self.processes.share if is_shared else slice(None)]
+        is_shown = self.params.verbose and self.processes.rank == 0
+        with self.processes.failing_together():
+            for batch in read_chunks(samples, rows, title if is_shown else None, self.device):
+                results = function(batch)
+                for name, values in results.items():
+                    if samples.is_costly or values is not batch:
+                        if name not in spools:
+                            spools[name] = self._new_spool()
+                        spools[name].append(values)
+        if is_shared:
+            spools = {name: self._exchanged(own, len(samples)) for name, own in spools.items()}
+        return {name: spools.get(name, samples) for name in results}
+
+    def _exchanged(self, own: Spool, n_samples: int) -> Spool:
+        """All the processes' shares, in the order of the rows."""
+        whole = self._new_spool()
+        for chunk in self.processes.exchange(own, n_samples):
+            whole.append(chunk)
+        own.close()
+        return whole
+
+    def _new_spool(self) -> Spool:
+        return self.enter_context(closing(Spool()))
+
+
+def _image_size(params: Parameters, native: tuple[int, int]) -> tuple[int, int]:
+    given = params.image_size
+    if not isinstance(given, str):
+        height, width = given if isinstance(given, tuple | list) else (given, given)
+        return int(height), int(width)
+    size = working_size(params, native)
+    reduction = math.sqrt(math.prod(native) / math.prod(size))
+    if reduction > 4 and not params.preset:
+        warn(
+            f"Images of {native[0]}×{native[1]} are reduced to {size[0]}×{size[1]}, so defects "
+            f"under about {round(2 * reduction)} pixels across may be lost. To keep them, set "
+            f"image_size={native}; time grows with the area."
+        )
+    return size

@@ -1,235 +1,311 @@
-"""Building, training and measuring networks on the data of one fit."""
+"""Building, training and measuring the views of one fit."""
 
-import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from skorch.callbacks import LRScheduler
 
-from skad._parameters import Parameters, chosen, named_callbacks
-from skad.inputs import Subset, chunk_length
-from skad.nn import Architecture, Autoencoder, Ensemble, Loss, Objective
+from skad._parameters import Parameters, chosen, named_callbacks, sparsity_of
+from skad.features import Scaler, TrainingSet
+from skad.inputs import InputFormat, Rows, chunk_length
+from skad.nn import Architecture, Autoencoder, Ensemble, Loss, Objective, Plan
+from skad.recipes import MOST_CODED, MOST_VALIDATED, Recipe
+from skad.scoring import Formula, Measurements, Scorer, View, ViewRecipe
 from skad.training._batches import Batches, ScaledRows
 from skad.training._callbacks import EpochLoss, Schedule
 from skad.training._checkpoint import Checkpoint
-from skad.training._copies import among
 from skad.training._device import has_bfloat16
-from skad.training._model import Model, joined
+from skad.training._distributed import Processes
 from skad.training._net import AutoencoderNet, make_net, own_copies
-from skad.training._reading import TrainingData
-from skad.views import Plan, Scorer, TrainingSet, View
+from skad.training._reading import FeatureStore
+from skad.training._structure import Structure
+
+_NO_ROWS = np.arange(0)
 
 
-class Recipe(Parameters):
-    """Parameters, and the three hooks in which one detector differs from another."""
+class Hooks(Parameters):
+    """Parameters, and the three methods in which one detector differs from another."""
 
     def _customise(self, plan: Plan) -> Plan:
+        """Change a view's `plan`, which already has the shared parameters."""
         return plan
 
     def _make_network(
-        self, view: View, architecture: Architecture, generator: torch.Generator
+        self, view: ViewRecipe, architecture: Architecture, generator: torch.Generator
     ) -> Autoencoder:
+        """Build the network of a `view`, also when a saved detector is opened.
+
+        Parameters
+        ----------
+        view : ViewRecipe
+        architecture : Architecture
+            From the result of `_customise`.
+        generator : torch.Generator
+            The only source of randomness that it may use.
+        """
         return view.make_network(architecture, generator)
 
     def _make_loss(self, objective: Objective) -> Loss:
+        """Build the loss of a view, from the `objective` in the result of `_customise`."""
         return Loss(objective)
 
-    def _plans(self, views: Sequence[View]) -> list[Plan]:
-        """Those of the views that have a network, which come first."""
-        return [self._customise(plan) for view in views if (plan := view.plan(self))]
+    def _plan(self, view: ViewRecipe, shape: tuple[int, ...], form: InputFormat) -> Plan:
+        """The plan of a `view` whose network takes rows of `shape`."""
+        plan = view.plan.with_network(shape=shape)
+        return self._customise(plan.with_parameters(self, sparsity_of(self, form.is_table)))
+
+
+@dataclass(frozen=True)
+class Session:
+    """What the fit of the detector's own networks has, and throwaway fits do not.
+
+    Attributes
+    ----------
+    history : list of dict
+        Of earlier fits.
+    valid_losses : list of float
+        Of a fold, by epoch, to record where no samples are held out.
+    checkpoint : Checkpoint
+    """
+
+    history: Sequence[dict[str, Any]]
+    valid_losses: Sequence[float]
+    checkpoint: Checkpoint
 
 
 @dataclass
 class Trainer:
-    """Its masks cover all the rows of the fit; each process works on its own share of them."""
+    """Fits all the views on any rows of a `FeatureStore`."""
 
+    hooks: Hooks
     recipe: Recipe
-    data: TrainingData
+    store: FeatureStore
+    structure: Structure
+    processes: Processes
     seed: int
-    previous: Model | None  # to go on from
+    plans: dict[str, Plan] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.plans, self.device = self.recipe._plans(self.data.scorer.views), self.data.device
-        self.processes = self.data.processes
+        self.plans = {}
+        for name in main_first(self.recipe.views, self.formula):
+            recipe, form = self.recipe.views[name], self.store.form
+            shape = recipe.scaling.output_shape(self.store.features[name].shape, form)
+            plan = self.hooks._plan(recipe, recipe.sampling.row_shape(shape), form)
+            if not isinstance(self.hooks.batch_size, str):  # which counts samples
+                batch_size = plan.batch_size * recipe.sampling.rows_per_sample(shape)
+                plan = replace(plan, batch_size=batch_size)
+            self.plans[name] = plan
 
-    def n_epochs(self, used: np.ndarray) -> int:
-        """Enough for the view that counts most. Longer, the others learn their images by heart."""
-        weights = [view.weight for view in self.data.scorer.views[: len(self.plans)]]
-        plan, n = self.plans[int(np.argmax(weights))], int(used.sum())
-        steps = min(plan.steps, plan.least_steps + plan.steps_per_sample * n)
-        enough = min(max(round(steps / self._n_batches(used)), 2), plan.most_epochs)
-        return int(chosen(self.recipe.max_epochs, enough))
+    @property
+    def formula(self) -> Formula:
+        return self.recipe.formula
 
-    def weigh_views(self, used: np.ndarray) -> None:
-        """Once for all the fits that follow, so that their scores can be compared."""
-        if not self.previous:
-            self.data.scorer.weigh(self._sets(used, with_turns=False))
-
-    def start(self, used: np.ndarray, blank: bool = False) -> tuple[Scorer, Ensemble]:
-        """Views with their scalers, and their networks before this fit's training.
-
-        `blank` networks know nothing of the data.
-        """
-        scorer = Scorer(self.data.scorer.extractor, [replace(v) for v in self.data.scorer.views])
-        if self.previous:
-            for view, earlier in zip(scorer.views, self.previous.scorer.views, strict=True):
-                view.scaler = copy.deepcopy(earlier.scaler).to(self.device)
-            network = copy.deepcopy(self.previous.network).to(self.device)
-            is_new = used & ~among(self.data.prints, self.previous.trained)
-            new = self._sets(is_new, may_be_empty=True)
-            for view, *parts in zip(scorer.views, network.members, self.plans, new, strict=False):
-                view.resume(*parts)
-            return scorer, network
-        generator, networks = torch.Generator().manual_seed(self.seed), []
-        for at, (view, own) in enumerate(zip(scorer.views, self._sets(used), strict=True)):
-            plan = self.plans[at] if at < len(self.plans) else None
-            view.scaler = view.fit_scaler(own, plan).to(self.device)
-            if plan:
-                networks.append(self.recipe._make_network(view, plan.architecture, generator))
-                networks[-1].to(self.device)
-                if not blank:
-                    view.initialise(networks[-1], own)
-        network = Ensemble(networks)
-        self.processes.follow_the_first(network)
-        return scorer, network
+    def n_epochs(self, rows: Rows) -> int:
+        """How many epochs a fit on `rows` takes."""
+        plan = self.plans[self.formula.main_view]
+        steps = min(plan.steps, plan.step_growth * math.sqrt(len(self._data(None, rows))))
+        enough = min(max(round(steps / self._n_batches(rows)), 1), plan.most_epochs)
+        return int(chosen(self.hooks.max_epochs, enough))
 
     def train(
         self,
-        used: np.ndarray,
-        held_out: np.ndarray,
+        rows: Rows,
         epochs: int,
         *,
-        is_final: bool = False,
-        checkpoint: Checkpoint | None = None,
-        history: Sequence[dict[str, Any]] = (),
-        valid_losses: Sequence[float] = (),
+        scale_by: Rows | None = None,
+        validate_on: Rows = _NO_ROWS,
+        session: Session | None = None,
     ) -> tuple[Scorer, AutoencoderNet]:
-        """Only the final fit is seen by the user's callbacks."""
-        recipe, done = self.recipe, checkpoint.n_epochs if checkpoint else 0
-        theirs = own_copies(recipe.callbacks or (), bool(history)) if is_final else []
-        is_scheduled = any(isinstance(c, LRScheduler) for _, c in named_callbacks(theirs))
-        is_shown = recipe.verbose and self.processes.rank == 0
-        title = ("Training" if is_final else "Trial fit") if is_shown else None
-        ours = [
-            Schedule(done, self.plans[0].anneal and not is_scheduled, title),
-            EpochLoss(self.processes, list(valid_losses[done:])),
-        ]
-        scorer, network = self.start(used)
-        callbacks = [*ours, *theirs, checkpoint] if checkpoint else [*ours, *theirs]
-        net = net_of(recipe, self.plans, network, history, callbacks)
-        net.max_epochs = epochs
-        # On a small network, the casts cost more than they save.
-        is_large = math.prod(self.plans[0].architecture.shape) >= 256
-        is_auto = recipe.precision == "auto" and is_large and has_bfloat16(self.device)
-        net.bfloat16 = is_auto or recipe.precision == "bfloat16"
-        net.train(self._batches(scorer, used, held_out, net.bfloat16), epochs - done)
-        self.processes.follow_the_first(network)  # batch norm's statistics differ
-        return self.finish(scorer, network, used), net
+        """Fit the views on `rows`.
 
-    def finish(self, scorer: Scorer, network: Ensemble, used: np.ndarray) -> Scorer:
-        """Make the views score with `network`."""
-        with torch.no_grad():
-            for view, member, own in zip(
-                scorer.views, network.members, self._sets(used), strict=False
-            ):
-                view.conclude(member, own)
-                view.adopt(member).fit_usual(own)
-        return scorer
-
-    def measure(self, scorer: Scorer, wanted: np.ndarray) -> np.ndarray:
-        """The error and the heat map's peak of each `wanted` row; NaN for the others."""
-        wanted = wanted[self.processes.share]
-        mine = np.full((len(wanted), 2), np.nan)
-        if len(rows := np.flatnonzero(wanted)):
-            step = min(chunk_length(features.shape) for features in self.data.features)
-            parts = (
-                [features.read(part).to(self.device) for features in self.data.features]
-                for part in np.split(rows, range(step, len(rows), step))
-            )
-            with torch.inference_mode():
-                mine[rows] = joined(map(scorer.measure, parts), len(rows))
-        return self.processes.interleave(mine)
-
-    def without_suspects(self, candidates: np.ndarray) -> np.ndarray:
-        """Under `contamination`, drop the rows that pilot fits reconstruct worst.
-
-        A network that has trained on anomalies reconstructs them too. So the first round goes by
-        an untrained one, and each pilot trains on what the round before has kept.
+        Parameters
+        ----------
+        rows : ndarray
+        epochs : int
+        scale_by : ndarray, optional
+            Other rows for the scalers to learn from.
+        validate_on : ndarray
+            Rows whose loss to record.
+        session : Session, optional
+            Only a fit that has one is seen by the user's callbacks.
         """
-        if not self.recipe.contamination:
-            return candidates
-        fresh, kept = replace(self, previous=None), candidates
-        for at, multiple in enumerate(self.data.scorer.views[0].suspects):
-            if at == 0:
-                scorer = fresh.finish(*fresh.start(kept, blank=True), kept)
-            else:
-                epochs = math.ceil(self.n_epochs(kept) / 2)
-                scorer = fresh.train(kept, np.zeros_like(kept), epochs)[0]
-            errors = self.measure(scorer, candidates)[:, 0]
-            share = min(multiple * self.recipe.contamination, 0.6)
-            kept = errors <= np.nanquantile(errors, 1 - share, method="higher")
-        return kept
+        recipes = self._with_scalers(rows if scale_by is None else scale_by)
+        networks = self.start_networks(recipes, rows)
+        ensemble = Ensemble(list(networks.values()))
+        self.processes.follow_the_first(ensemble)
+        history = session.history if session else []
+        net = net_of(
+            self.hooks, list(self.plans.values()), ensemble, history, self._callbacks(session)
+        )
+        net.max_epochs = epochs
+        net.bfloat16 = self._trains_in_bfloat16()
+        batches = self._batches(recipes, rows, validate_on, net.bfloat16)
+        n_done = session.checkpoint.n_epochs if session else 0
+        net.train(batches, epochs - n_done, is_distributed=self.processes.size > 1)
+        self.processes.follow_the_first(ensemble)  # batch norm's statistics differ
+        return self._scorer(recipes, networks, rows), net
 
-    def _n_batches(self, used: np.ndarray) -> int:
-        plan, n_samples = self.plans[0], int(used.sum()) * (1 + self.data.turns[0])
-        n_rows = self.data.scorer.views[0].n_rows(n_samples)
+    def untrained(self, rows: Rows) -> Scorer:
+        """Views whose networks know nothing, so that their errors are distances from the mean."""
+        recipes = self._with_scalers(rows)
+        return self._scorer(recipes, self._new_networks(recipes), rows)
+
+    def measure(self, scorer: Scorer, rows: Rows) -> Measurements:
+        """The measurements of `rows`, with the peaks of their heat maps."""
+        stores = {name: self.store.features[name] for name in scorer.features}
+        step = min(chunk_length(samples.shape) for samples in stores.values())
+        chunks = np.split(rows, range(step, len(rows), step))
+
+        @torch.inference_mode()
+        def measure_chunk(chunk: Rows) -> Measurements:
+            features = {name: own.read(chunk).to(self.store.device) for name, own in stores.items()}
+            found = scorer.measure(features, with_heat=True)
+            return Measurements.concatenate([found.with_peaks()])
+
+        return Measurements.concatenate(self.processes.map(measure_chunk, chunks))
+
+    def start_networks(self, recipes: dict[str, ViewRecipe], rows: Rows) -> dict[str, Autoencoder]:
+        """The networks before their training on `rows`."""
+        networks = self._new_networks(recipes)
+        for name, network in networks.items():
+            self.start_from(network, name, recipes[name], rows)
+        return networks
+
+    def start_from(self, network: Autoencoder, name: str, recipe: ViewRecipe, rows: Rows) -> None:
+        """Let the network of a view take its first weights or atoms from `rows`, if it does so."""
+        plan, architecture = self.plans[name], network.architecture
+        if not (plan.n_starting_rows and architecture.n_active and not architecture.channels):
+            return
+        growth = max(architecture.latent_dim / recipe.plan.architecture.latent_dim, 1)
+        data, count = self._data(name, rows), round(plan.n_starting_rows * growth)
+        samples, scale = recipe.sampling.rows(data, _scaler_of(recipe), count)
+        scaled = scale(samples.read(np.arange(len(samples))).to(data.device)).cpu()
+        network.start_from(scaled, torch.Generator().manual_seed(self.seed))
+
+    def _new_networks(self, recipes: dict[str, ViewRecipe]) -> dict[str, Autoencoder]:
+        generator = torch.Generator().manual_seed(self.seed)
+        return {
+            name: self.hooks._make_network(recipes[name], plan.architecture, generator).to(
+                self.store.device
+            )
+            for name, plan in self.plans.items()
+        }
+
+    def _with_scalers(self, rows: Rows) -> dict[str, ViewRecipe]:
+        recipes, scalers = {}, {}
+        for name, recipe in self.recipe.views.items():
+            key = recipe.features, recipe.scaling  # which two views may share
+            if key not in scalers:
+                is_bounded = self.plans[name].architecture.bounded
+                scalers[key] = recipe.scaling.fit(self._data(name, rows), is_bounded)
+            recipes[name] = replace(recipe, scaling=scalers[key].to(self.store.device))
+        return recipes
+
+    @torch.no_grad()
+    def _scorer(
+        self, recipes: dict[str, ViewRecipe], networks: dict[str, Autoencoder], rows: Rows
+    ) -> Scorer:
+        views = {}
+        for name, network in networks.items():
+            data, scaler = self._data(name, rows), _scaler_of(recipes[name])
+            scaled = (scaler(chunk.to(data.device)) for chunk in data.chunks(MOST_CODED))
+            network.finish(scaled, torch.Generator().manual_seed(self.seed))
+            views[name] = View.fit(recipes[name], network, data)
+        return Scorer(self.store.extractor, views, self.formula.to(self.store.device))
+
+    def _callbacks(self, session: Session | None) -> list[Any]:
+        hooks = self.hooks
+        anneal = self.plans[self.formula.main_view].anneal
+        is_shown = hooks.verbose and self.processes.rank == 0
+        if session is None:
+            title = "Trial fit" if is_shown else None
+            return [Schedule(0, anneal, title), EpochLoss(self.processes, [])]
+        theirs = own_copies(hooks.callbacks or (), is_warm=bool(session.history))
+        has_scheduler = any(isinstance(each, LRScheduler) for _, each in named_callbacks(theirs))
+        n_done = session.checkpoint.n_epochs
+        return [
+            Schedule(n_done, anneal and not has_scheduler, "Training" if is_shown else None),
+            EpochLoss(self.processes, list(session.valid_losses[n_done:])),
+            *theirs,
+            *session.checkpoint.callbacks,
+        ]
+
+    def _trains_in_bfloat16(self) -> bool:
+        # On a small network, the casts cost more than they save.
+        is_large = math.prod(self.plans[self.formula.main_view].architecture.shape) >= 256
+        is_wanted = self.hooks.precision == "bfloat16" or (
+            self.hooks.precision == "auto" and is_large
+        )
+        return is_wanted and has_bfloat16(self.store.device)
+
+    def _n_rows(self, name: str, n_samples: int) -> int:
+        return self.recipe.views[name].sampling.n_rows(n_samples, self.store.features[name].shape)
+
+    def _n_batches(self, rows: Rows) -> int:
+        main = self.formula.main_view
+        plan, n_rows = self.plans[main], self._n_rows(main, len(self._data(main, rows)))
         count = math.ceil(n_rows / plan.batch_size)
         return max(1, min(count, n_rows // 2)) if plan.architecture.batch_norm else count
 
     def _batches(
-        self, scorer: Scorer, used: np.ndarray, held_out: np.ndarray, bfloat16: bool
+        self, recipes: dict[str, ViewRecipe], rows: Rows, validate_on: Rows, bfloat16: bool
     ) -> Batches:
-        def scaled(sets: list[TrainingSet]) -> list[ScaledRows]:
-            dtype = torch.bfloat16 if bfloat16 else torch.float32
-            views = zip(scorer.views, sets[: len(self.plans)], strict=False)
-            return [
-                ScaledRows(view.rows(own), view.scale, self.device, dtype) for view, own in views
-            ]
+        dtype = torch.bfloat16 if bfloat16 else torch.float32
+        plans = {name: plan for name, plan in self.plans.items() if plan.steps}
+        members = [list(self.plans).index(name) for name in plans]
+        sizes = [math.ceil(plan.batch_size / self.processes.size) for plan in plans.values()]
 
-        sizes = [math.ceil(plan.batch_size / self.processes.size) for plan in self.plans]
+        def scaled(name: str, data: TrainingSet, most: float, share: slice) -> ScaledRows:
+            count = int(min(self._n_rows(name, len(data)), most))
+            own = recipes[name].sampling.rows(data, _scaler_of(recipes[name]), count)
+            return ScaledRows(own, share, data.device, dtype)
+
+        share = self.processes.share
+        training = [scaled(name, self._data(name, rows), math.inf, share) for name in plans]
         seed = self.seed, self.processes.rank
-        batches = Batches(scaled(self._sets(used)), sizes, self._n_batches(used), self.plans, seed)
-        if held_out[self.processes.share].any():
-            sets = self._sets(held_out, with_turns=False, may_be_empty=True)
-            rows = scaled([replace(own, is_held_out=True) for own in sets])
-            batches.valid = Batches(rows, sizes, math.ceil(len(rows[0]) / sizes[0]))
+        batches = Batches(training, members, sizes, self._n_batches(rows), [*plans.values()], seed)
+        if len(validate_on):
+            sets = {name: self.store.training_set(name, validate_on, self.seed) for name in plans}
+            valid = [scaled(name, data, MOST_VALIDATED, slice(None)) for name, data in sets.items()]
+            batches.valid = Batches(valid, members, sizes, math.ceil(len(valid[0]) / sizes[0]))
         return batches
 
-    def _sets(
-        self, mask: np.ndarray, with_turns: bool = True, may_be_empty: bool = False
-    ) -> list[TrainingSet]:
-        mask, gather = mask[self.processes.share], self.processes.gather
-        if not may_be_empty and not all(gather(mask.any())):
-            raise ValueError(f"There are too few samples for {self.processes.size} processes.")
-        sets = []
-        for features, turns in zip(self.data.features, self.data.turns, strict=True):
-            # An image's copies come together, so that a stride through them meets every image.
-            offsets = len(mask) * np.arange(1 + turns if with_turns else 1)
-            own = Subset(features, np.add.outer(np.flatnonzero(mask), offsets).ravel())
-            sets.append(TrainingSet(own, self.data.form, gather, self.seed))
-        return sets
+    def _data(self, name: str | None, rows: Rows) -> TrainingSet:
+        """The features of the view `name`, or of the main one, with each product's fair share."""
+        rows = self.structure.balanced(rows)
+        return self.store.training_set(name or self.formula.main_view, rows, self.seed, True)
+
+
+def _scaler_of(recipe: ViewRecipe) -> Scaler:
+    assert isinstance(recipe.scaling, Scaler)
+    return recipe.scaling
+
+
+def main_first(views: dict[str, Any], formula: Formula) -> list[str]:
+    """The names of `views` in the order of the networks in `net_`, which shows the first."""
+    return sorted(views, key=lambda name: name != formula.main_view)
 
 
 def net_of(
-    recipe: Recipe,
+    hooks: Hooks,
     plans: Sequence[Plan],
-    network: Ensemble,
+    ensemble: Ensemble,
     history: Sequence[dict[str, Any]],
     callbacks: Sequence[Any] = (),
 ) -> AutoencoderNet:
-    """A net with the weights of `network`, and a new optimiser."""
+    """A net with the weights of `ensemble`, and a new optimiser."""
     return make_net(
         history,
         callbacks,
-        module=network,
-        criterion=torch.nn.ModuleList(recipe._make_loss(plan.objective) for plan in plans),
+        module=ensemble,
+        criterion=torch.nn.ModuleList(hooks._make_loss(plan.objective) for plan in plans),
         lr=plans[0].lr,
         max_epochs=len(history),
         batch_size=plans[0].batch_size,
-        device=str(next(network.parameters()).device),
-        verbose=recipe.verbose,
+        device=str(next(ensemble.parameters()).device),
+        verbose=hooks.verbose,
     )

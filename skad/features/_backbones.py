@@ -5,8 +5,8 @@ import json
 import math
 import os
 import threading
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,44 +17,59 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from skad._extras import import_extra
 from skad.inputs import InputFormat
-from skad.nn import Backbone, BackboneSpec, EdgeFilters
+from skad.nn import Backbone, BackboneSpec, EdgeFilters, block_layers
 
-RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_reg4_dinov2.lvd142m"
+Choice = str | os.PathLike[str] | nn.Module
+Statistics = Mapping[str, Sequence[float]]  # "mean" and "std" of each channel, from black to white
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_LONGEST_TILE = {"convolutional": 1024, "transformer": 448}
 _CREATING = threading.Lock()
 
 
-def load_backbone(
-    choice: Any,
-    form: InputFormat,
-    size: Sequence[float],
-    blocks: Sequence[int],
-    pooled: bool = False,
-) -> Backbone:
-    """The backbone that `choice` names, for images in `form`, which it sees at about `size`.
+@dataclass(frozen=True)
+class BackboneRecipe:
+    """A pretrained network, and which of its layers to take.
 
-    Of a transformer it taps `blocks`, counted in twelfths of its depth.
+    Parameters
+    ----------
+    choice : str, path or torch.nn.Module
+        As the `backbone` parameter.
+    size : (height, width)
+        About the size at which it sees the images.
+    blocks : tuple of int
+        Of a transformer, the blocks to take, counted in twelfths of its depth.
+    strides : tuple of int, optional
+        Of a convolutional network, the strides of the layers to take. By default, its last four.
+    longest_tile, longest_transformer_tile : int
+        Longer images are cut into overlapping tiles.
+    revision : str, optional
+        The commit of the weights on the hub, for a model that is named as timm does.
     """
-    if isinstance(choice, nn.Module):
-        return _own_module(choice, form, size)
-    model, arguments = _pretrained(os.fspath(choice))
+
+    choice: Choice
+    size: Sequence[float]
+    blocks: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    longest_tile: int
+    longest_transformer_tile: int
+    revision: str | None = None
+
+
+def load_backbone(recipe: BackboneRecipe, form: InputFormat) -> Backbone:
+    """The backbone that `recipe` describes, for images in `form`."""
+    if isinstance(recipe.choice, nn.Module):
+        return _own_module(recipe.choice, form, recipe.size)
+    model, arguments = _pretrained(os.fspath(recipe.choice), recipe.revision)
     strides = [info["reduction"] for info in model.feature_info]
-    if is_transformer := len(set(strides)) == 1:
-        layers = sorted({max(round(len(strides) * n / 12) - 1, 0) for n in blocks})
-    elif pooled:
-        layers = list(range(len(strides)))[-4:]
-    else:  # coarser layers are too blurred for small defects
-        layers = [at for at, n in enumerate(strides) if n in (4, 8, 16)] or [len(strides) - 1]
-    stride, longest = (
-        strides[layers[-1]],
-        _LONGEST_TILE["transformer" if is_transformer else "convolutional"],
-    )
-    size = _multiples(size, stride)
+    is_transformer = len(set(strides)) == 1
+    layers = _layers(recipe, strides, is_transformer)
+    stride = strides[layers[-1]]
+    longest = recipe.longest_transformer_tile if is_transformer else recipe.longest_tile
+    size = _multiples(recipe.size, stride)
     tile = tuple(min(side, longest // stride * stride) for side in size)
-    if not (is_transformer and hasattr(model, "set_input_size")):
-        size, tile = _fixed_size(model) or size, _fixed_size(model) or tile
+    fixed_size = _fixed_size(model)
+    if fixed_size and not (is_transformer and hasattr(model, "set_input_size")):
+        size = tile = fixed_size
     spec = BackboneSpec(
         *_normalisation(model.pretrained_cfg, form),
         size,
@@ -63,21 +78,39 @@ def load_backbone(
         architecture=model.pretrained_cfg["architecture"],
         is_transformer=is_transformer,
         arguments=arguments,
-        layers=tuple(layers),
+        layers=layers,
+        depth=len(strides),
     )
     network: nn.Module = _Tapped(model, spec)
-    if choice not in (RESNET, DINO):  # which are known to open
+    if recipe.revision is None:  # pinned weights are known to open
         # Built as a saved detector will build it, so that one that would not open fails here.
-        weights, network = network.state_dict(), rebuild_backbone(spec, None).network
+        weights = network.state_dict()
+        network = rebuild_backbone(spec, None).network
         network.load_state_dict(weights)
     return _checked(Backbone(network, spec), form)
 
 
-def edge_backbone(form: InputFormat, size: Sequence[float]) -> Backbone:
-    size, channels = _multiples(size, 8), form.shape[0]
-    tile = tuple(min(side, _LONGEST_TILE["convolutional"]) for side in size)
-    scale = _normalisation({"mean": (0,) * channels, "std": (1,) * channels}, form)
-    return rebuild_backbone(BackboneSpec(*scale, size, tile, 8, architecture="edges"), None)
+def _layers(recipe: BackboneRecipe, strides: list[int], is_transformer: bool) -> tuple[int, ...]:
+    depth = len(strides)
+    if is_transformer:
+        return block_layers(recipe.blocks, depth)
+    if recipe.strides is None:
+        return tuple(range(depth))[-4:]
+    wanted = tuple(at for at, stride in enumerate(strides) if stride in recipe.strides)
+    return wanted or (depth - 1,)
+
+
+def edge_backbone(
+    arguments: dict[str, Any], form: InputFormat, size: Sequence[float], longest_tile: int
+) -> Backbone:
+    """`EdgeFilters(**arguments)`, for images in `form`, which it sees at about `size`."""
+    stride = 2 * arguments["cell"]
+    size = _multiples(size, stride)
+    tile = tuple(min(side, longest_tile) for side in size)
+    channels = form.shape[0]
+    mean, std = _normalisation({"mean": (0,) * channels, "std": (1,) * channels}, form)
+    spec = BackboneSpec(mean, std, size, tile, stride, architecture="edges", arguments=arguments)
+    return rebuild_backbone(spec, None)
 
 
 def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None) -> Backbone:
@@ -86,7 +119,7 @@ def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None) -> Backbone:
         assert module is not None
         return Backbone(copy.deepcopy(module).cpu().float(), spec)
     if not spec.is_pretrained:
-        return Backbone(EdgeFilters(), spec)
+        return Backbone(EdgeFilters(**spec.arguments), spec)
     return Backbone(_Tapped(_create(spec.architecture, **spec.arguments), spec), spec)
 
 
@@ -94,23 +127,27 @@ def for_bfloat16(backbone: Backbone) -> Backbone:
     """A copy of a timm model with bfloat16 weights and batch norm folded in, for autocast."""
     if not backbone.spec.is_timm:
         return backbone
-    timm, backbone = import_extra("timm", "backbone"), copy.deepcopy(backbone)
-    is_resnet = type(backbone.network.model) is timm.models.ResNet  # whose layers run in order
-    module: Any
-    for module in list(backbone.modules()):
-        for (first, conv), (second, norm) in pairwise(list(module.named_children())):
-            if is_resnet and (type(conv), type(norm)) == (nn.Conv2d, nn.BatchNorm2d):
-                setattr(module, first, fuse_conv_bn_eval(conv, norm))
-                setattr(module, second, nn.Identity())
+    timm = import_extra("timm", "backbone")
+    backbone = copy.deepcopy(backbone)
+    if type(backbone.network.model) is timm.models.ResNet:  # whose layers run in order
+        _fold_batch_norm(backbone)
     is_cpu = next(backbone.parameters()).is_cpu
     for module in backbone.modules():
         if type(module) is nn.Conv2d:
-            module.bfloat16().to(memory_format=torch.channels_last)
+            module.bfloat16().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         elif type(module) is nn.Linear:
             module.weight.data = module.weight.T.contiguous().T.bfloat16()  # multiplies faster
         elif is_cpu and hasattr(module, "fused_attn"):
-            module.fused_attn = False  # the fused kernel takes twice as long there
+            module.fused_attn = False  # type: ignore[assignment]  # fused takes twice as long there
     return backbone
+
+
+def _fold_batch_norm(network: nn.Module) -> None:
+    for module in list(network.modules()):
+        for (first, conv), (second, norm) in pairwise(list(module.named_children())):
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                setattr(module, first, fuse_conv_bn_eval(conv, norm))
+                setattr(module, second, nn.Identity())
 
 
 def _own_module(module: nn.Module, form: InputFormat, size: Sequence[float]) -> Backbone:
@@ -142,10 +179,8 @@ def _checked(backbone: Backbone, form: InputFormat) -> Backbone:
         ratios = (m.shape[axis] * width / (m.shape[axis + 1] * height) for m in maps)
         return sum(abs(math.log(ratio)) for ratio in ratios)
 
-    if (
-        misfit(1) < 0.1 * len(maps) < misfit(2)
-        or getattr(backbone.network, "output_fmt", "") == "NHWC"
-    ):
+    looks_last = misfit(1) < 0.1 * len(maps) < misfit(2)
+    if looks_last or getattr(backbone.network, "output_fmt", "") == "NHWC":
         backbone.spec = replace(backbone.spec, channels_last=True)
     return backbone
 
@@ -154,7 +189,7 @@ def _multiples(size: Sequence[float], step: int) -> tuple[int, ...]:
     return tuple(max(1, round(side / step)) * step for side in size)
 
 
-def _fixed_size(model: Any) -> tuple[int, ...] | None:
+def _fixed_size(model: nn.Module) -> tuple[int, ...] | None:
     config = getattr(model, "pretrained_cfg", {})
     patches = getattr(model, "patch_embed", None)
     if not config.get("fixed_input_size") or getattr(patches, "strict_img_size", None) is False:
@@ -162,19 +197,21 @@ def _fixed_size(model: Any) -> tuple[int, ...] | None:
     return tuple(getattr(patches, "img_size", None) or config["input_size"][1:])
 
 
-def _normalisation(config: Any, form: InputFormat) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _normalisation(
+    config: Statistics, form: InputFormat
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
     assert form.values is not None
     if form.shape[0] not in (1, len(config["mean"])):
         raise ValueError(
             f"The backbone takes {len(config['mean'])} channel(s), but the images have "
             f"{form.shape[0]}."
         )
-    black, white = form.values.nominal
+    black, white = form.values.in_use
     mean = tuple(black + (white - black) * value for value in config["mean"])
     return mean, tuple((white - black) * value for value in config["std"])
 
 
-def _pretrained(name: str) -> tuple[Any, dict[str, Any]]:
+def _pretrained(name: str, revision: str | None) -> tuple[Any, dict[str, Any]]:
     """The model, and the arguments that its configuration builds it with."""
     timm = import_extra("timm", "backbone")
     try:
@@ -186,7 +223,8 @@ def _pretrained(name: str) -> tuple[Any, dict[str, Any]]:
             source, arguments = f"hf-hub:{hub_id}", timm.models.load_model_config_from_hf(hub_id)[2]
         else:
             source, arguments = name, {}
-        model = _create(source, pretrained=True)
+        pinned = {"hf_hub_id": f"timm/{name}@{revision}"} if revision else None
+        model = _create(source, pretrained=True, pretrained_cfg_overlay=pinned)
     except Exception as error:  # timm and the hub's client share no base class
         raise OSError(
             f"Could not load the backbone {name!r} ({type(error).__name__}: {error}). It must be "
@@ -215,11 +253,23 @@ class _Tapped(nn.Module):
         if hasattr(model, "set_input_size") and spec.tile != _fixed_size(model):
             with _CREATING, torch.random.fork_rng(devices=[]):
                 model.set_input_size(img_size=spec.tile)
-        model.prune_intermediate_layers(list(spec.layers), prune_norm=True, prune_head=True)
-        self.model: Any = model.to(memory_format=torch.channels_last)
         self.layers = list(spec.layers)
+        model.prune_intermediate_layers(self.layers, prune_norm=True, prune_head=True)
+        self.model = model.to(memory_format=torch.channels_last)
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
         return self.model.forward_intermediates(
             images, indices=self.layers, intermediates_only=True
         )
+
+
+def size_with_area(
+    native: Sequence[int], side: float, multiple: int, longest: float | None = None
+) -> tuple[int, int]:
+    """A size of the proportions of `native`, with about the area of a square of `side`.
+
+    Its sides are multiples of `multiple`, and at most `longest`: by default, eight times `side`.
+    """
+    factor = min(side / math.sqrt(math.prod(native)), (longest or 8 * side) / max(native))
+    height, width = _multiples([length * factor for length in native], multiple)
+    return height, width
