@@ -83,6 +83,14 @@ def printable(name: str) -> str:
     return os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
+def clock(seconds: float) -> str:
+    """A time in a video as players show it, with hundredths: 1:02.50, or 1:00:02.50."""
+    minutes, hundredths = divmod(round(seconds * 100), 6000)
+    hours, minutes = divmod(minutes, 60)
+    start = f"{hours}:{minutes:02}" if hours else f"{minutes}"
+    return f"{start}:{hundredths / 100:05.2f}"
+
+
 def take(X: Any, rows: np.ndarray) -> Any:
     """Some rows of any input, in a form that a detector reads as it reads `X`."""
     source = open_input(X)

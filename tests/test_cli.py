@@ -19,7 +19,7 @@ import skad
 from skad._atomic import atomic_path
 from skad.cli import main
 
-QUICK = "--epochs 3 --seed 0 --set channels=4,8"
+QUICK = "--epochs 2 --seed 0 --set channels=4,8"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs links, modes and signals")
 
 
@@ -70,7 +70,7 @@ def test_fit_is_the_api(capsys):
     assert run(f"fit train -o acb.joblib {options} {QUICK}") == 0
     assert "Training" in capsys.readouterr().err
     expected = skad.ACBAutoencoder(
-        image_size=(8, 12), tail="both", n_sigma=2, error="plain", max_epochs=3, channels=(4, 8)
+        image_size=(8, 12), tail="both", n_sigma=2, error="plain", max_epochs=2, channels=(4, 8)
     )
     expected.set_params(random_state=0).fit("train")
     saved = joblib.load("acb.joblib")
@@ -80,7 +80,9 @@ def test_fit_is_the_api(capsys):
 
 def test_fit_takes_a_tree_when_told_to(capsys):
     assert run(f"fit test -o all.joblib --all-normal --quiet {QUICK}") == 0
-    assert capsys.readouterr() == ("", "")
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert all(line.startswith("skad: warning: ") for line in err.splitlines())
 
 
 def test_fit_groups_by_subfolder():
@@ -97,18 +99,20 @@ def test_fit_groups_by_subfolder():
 def test_score_writes_what_the_api_gives(capsys):
     assert run("score d.joblib test -o scores.csv --normal good") == 0
     assert "AUC 1.000" in capsys.readouterr().out
-    assert Path("scores.csv").read_bytes().startswith(b"path,anomaly_score,is_anomaly,p_value\r\n")
+    header = b"path,anomaly_score,is_anomaly,p_value,reason\r\n"
+    assert Path("scores.csv").read_bytes().startswith(header)
     rows, detector = read_csv(), joblib.load("d.joblib")
     assert [row["path"] for row in rows] == skad.list_images("test")
     assert [float(row["anomaly_score"]) for row in rows] == list(detector.anomaly_score("test"))
     assert [row["is_anomaly"] for row in rows] == [str(y == -1) for y in detector.predict("test")]
+    assert [row["reason"] for row in rows] == detector.inspect("test").reasons
 
 
 def test_an_unreadable_file_is_listed_and_sets_the_status(capsys):
     Path("test/good/00.png").write_bytes(b"")
     assert run("score d.joblib test/ -o scores.csv --report r.html --normal test/good/") == 3
     first, *others = read_csv()
-    assert list(first.values()) == ["test/good/00.png", "", "unreadable", ""]
+    assert list(first.values()) == ["test/good/00.png", "", "unreadable", "", ""]
     assert [row["is_anomaly"] for row in others[-4:]] == ["True"] * 4
     assert "00.png" in capsys.readouterr().err
     assert "which have no score: 1<" in Path("r.html").read_text("utf-8")
@@ -149,6 +153,23 @@ def test_calibrate_replaces_the_rule():
     assert detector.threshold_ == pytest.approx(scores.mean() + 3 * scores.std())
     assert run("calibrate d.joblib -o d.joblib --false-alarm-rate 0.1") == 0
     assert joblib.load("d.joblib").threshold_ == pytest.approx(np.sort(scores)[-2])
+
+
+def test_a_new_rule_replaces_a_saved_confidence():
+    def rule():
+        saved = joblib.load("d.joblib")
+        return saved.false_alarm_rate, saved.confidence, saved.contamination
+
+    assert run(f"fit train -o d.joblib --false-alarm-rate 0.2 --confidence 0.9 {QUICK}") == 0
+    assert rule() == (0.2, 0.9, None)
+    assert run("calibrate d.joblib -o d.joblib --confidence 0.99") == 0
+    assert rule() == (0.2, 0.99, None)
+    sure = joblib.load("d.joblib").threshold_
+    assert run("calibrate d.joblib -o d.joblib --false-alarm-rate 0.2") == 0
+    assert rule() == (0.2, None, None)
+    assert joblib.load("d.joblib").threshold_ < sure
+    assert run("calibrate d.joblib -o d.joblib --contamination auto") == 0
+    assert rule() == (None, None, "auto")
 
 
 def test_calibrate_takes_the_best_f1():
@@ -192,6 +213,15 @@ def test_demo(capsys):
         ("fit train -o x --set sparsty=1", 1, "'sparsty'"),
         ("fit train -o x --pooling max", 1, "'mean' or 'peak'"),
         ("fit train -o x --false-alarm-rate 0.001", 1, "at least 999"),
+        ("fit train -o x --contamination some", 2, "or auto"),
+        ("fit train -o x --confidence 0.9", 1, "false_alarm_rate"),
+        ("fit train -o x --false-alarm-rate 0.01 --confidence 0.95", 1, "259 more"),
+        ("fit train -o x --anomalies train", 1, "in common"),
+        ("fit train -o x --anomalies test --false-alarms test/good", 1, "in common"),
+        ("fit train -o test/spot/00.png --anomalies test/spot", 1, "also an input"),
+        ("fit train -o x --product-by-subfolder", 1, "'train/00.png' does not"),
+        ("fit test -o x --product-by-subfolder --false-alarms train", 1, "of --false-alarms"),
+        ("calibrate d.joblib -o x --threshold 2 --confidence 0.9", 1, "only with"),
         ("fit nowhere -o x", 1, "No such file or directory: 'nowhere'"),
         ("fit test -o x", 1, "--all-normal"),
         ("fit train -o nowhere/x", 1, "Cannot write 'nowhere/x'"),
@@ -274,8 +304,9 @@ def test_a_new_output_gets_the_usual_mode():
 @posix
 def test_sigterm_leaves_no_scratch_file():
     code = (
-        "import signal; from skad._atomic import atomic_path\n"
-        "with atomic_path('a.csv'), atomic_path('d.joblib'): signal.raise_signal(signal.SIGTERM)"
+        "import signal, joblib; from skad.cli import main\n"
+        "joblib.dump = lambda *args: signal.raise_signal(signal.SIGTERM)\n"
+        "main(['calibrate', 'd.joblib', '-o', 'd.joblib'])"
     )
     before = Path("d.joblib").read_bytes()
     assert subprocess.run([sys.executable, "-c", code]).returncode == 143
@@ -283,10 +314,9 @@ def test_sigterm_leaves_no_scratch_file():
     assert Path("d.joblib").read_bytes() == before
 
 
-def test_writing_leaves_the_sigterm_handler_as_it_was():
+def test_a_command_leaves_the_sigterm_handler_as_it_was():
     before = signal.getsignal(signal.SIGTERM)
-    with atomic_path("a.csv"):
-        pass
+    assert run("calibrate d.joblib -o d.joblib") == 0
     assert signal.getsignal(signal.SIGTERM) == before
 
 

@@ -15,7 +15,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
 from skad import CAEDetector
-from skad._display import LEFT_OUT, outline
+from skad._display import LEFT_OUT, clock, outline
+from skad.cli._drawing import timeline
 from skad.cli._report import write_report
 from skad.cli._results import Results
 
@@ -27,7 +28,7 @@ def results():
     """40 normal images, two with a bright patch, and one that is as good as the normal ones."""
     X = np.random.default_rng(0).integers(100, 130, (43, 12, 16), dtype=np.uint8)
     X[40, 1:5, 11:15], X[41, 7:11, 1:5] = 255, 200
-    detector = CAEDetector(max_epochs=3, channels=(4, 8), random_state=0).fit(X[:40])
+    detector = CAEDetector(max_epochs=2, channels=(4, 8), random_state=0).fit(X[:40])
     scores = detector.anomaly_score(X)
     scores[42] = np.median(scores[:40])
     names = [f"{row}.png" for row in range(40)] + [NAME, "41.png", "42.png"]
@@ -64,6 +65,38 @@ def test_figures(results, tmp_path, monkeypatch):
     assert "against the normal one is 0.833" in page
     rows = [(name, size, auc) for name, size, _, _, auc in table(page, "Classes")]
     assert rows == [("good", "40", "normal"), ("&lt;b&gt;", "2", "1.000"), ("same", "1", "0.500")]
+
+
+def test_the_false_alarm_interval(results, tmp_path):
+    interval = re.search(r"95% interval: (\S+)% to (\S+)%", report(results, tmp_path)).groups()
+    expected = results.detector.false_alarm_interval_
+    assert np.array(interval, float) / 100 == pytest.approx(expected, rel=0.05)
+
+
+def test_reasons_and_products(results, tmp_path):
+    scores = np.r_[np.full(40, 0.5), 3, 2, 0.5] * results.detector.threshold_
+    reasons = ["detail"] * 41 + ["image quality", "whole"]
+    products = ["nut"] * 39 + ["<i>"] * 4
+    page = report(replace(results, scores=scores, reasons=reasons, products=products), tmp_path)
+    assert table(page, "Reasons") == [["detail", "1"], ["image quality", "1"]]
+    assert table(page, "Products") == [["&lt;i&gt;", "4", "2", "50.0%"], ["nut", "39", "0", "0.0%"]]
+    assert re.findall("<b>(.*?)</b>", page) == ["Flagged: detail", "Flagged: image quality"]
+    assert "<i>" not in page
+
+
+def test_a_long_timeline_is_small_and_keeps_its_peak_and_its_gap():
+    scores = np.random.default_rng(0).uniform(1, 2, 200_000)
+    scores[50_000], scores[100_000:110_000] = 10, np.nan
+    chart = timeline(np.arange(200_000) / 25, scores, np.zeros(200_000, bool), [3])
+    curve = re.search('class="curve" d="(.*?)"', chart)[1]
+    assert len(chart) < 20_000
+    assert curve.count(" 30V") == 1  # the top of the axes
+    assert curve.count("M") == 2
+    assert ">1:15:00<" in chart
+
+
+def test_times_read_as_in_a_player():
+    assert [clock(time) for time in (0.04, 59.999, 3725.5)] == ["0:00.04", "1:00.00", "1:02:05.50"]
 
 
 def test_worst_images_share_one_colour_scale(results, tmp_path):
@@ -165,7 +198,7 @@ def test_the_page_stays_small_for_100_000_images(results, tmp_path):
         scores,
         classes=[os.path.dirname(name) for name in names],
         normal="0",
-        unreadable=dict.fromkeys(names[:1000], "it is empty"),
+        unreadable={(name, None): "it is empty" for name in names[:1000]},
     )
     page = report(many, tmp_path)
     assert len(page) < 100_000
@@ -175,7 +208,7 @@ def test_the_page_stays_small_for_100_000_images(results, tmp_path):
 
 def test_nothing_readable(results, tmp_path):
     nothing = Results(results.detector, [NAME], [NAME], np.array([np.nan]), ["."])
-    nothing.unreadable = {NAME: "it is empty"}
+    nothing.unreadable = {(NAME, None): "it is empty"}
     page = report(nothing, tmp_path)
     assert "0 of 0 images flagged" in page
     assert "&lt;i&gt;é &amp; $title.png</code>: it is empty" in page

@@ -1,14 +1,17 @@
 """`skad demo`."""
 
 from argparse import Namespace
+from dataclasses import replace
 
 import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 from skad.cli._files import check_output
+from skad.cli._measuring import measure
 from skad.cli._report import write_report
-from skad.cli._results import Results, share
+from skad.cli._results import Results
+from skad.cli._wording import share
 from skad.detectors import ACBAutoencoder, MultiHypothesisAE, SparseCAEDetector
 
 
@@ -26,8 +29,10 @@ def demo(args: Namespace) -> None:
     runs = []
     for model in (SparseCAEDetector, ACBAutoencoder, MultiHypothesisAE):
         detector = model(random_state=0).fit(zeros)
-        scores = detector.anomaly_score(unseen)
-        results = Results(detector, unseen, names, scores, classes, normal="digit 0")
+        found = measure(detector._fitted(), detector._samples(unseen))
+        results = Results.of(detector, unseen, names, found)
+        results = replace(results, classes=classes, normal="digit 0")
+        results.drift = results.drift_in(found)
         alarms = share(results.flags[results.is_normal])
         detections = share(results.flags[results.is_anomaly])
         print(f"{model.__name__:<20}{results.auc:>6.3f}{alarms:>20}{detections:>20}", flush=True)

@@ -2,12 +2,13 @@
 
 import base64
 import io
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from PIL import Image
 
-from skad._display import LEFT_OUT, Preview, bin_edges, outline
+from skad._display import LEFT_OUT, Preview, bin_edges, clock, outline
 
 # Evenly spaced stops along matplotlib's "inferno", which `skad.plot` uses.
 _HEAT = np.array(
@@ -16,7 +17,9 @@ _HEAT = np.array(
 HEAT_GRADIENT = ", ".join(f"rgb({red} {green} {blue})" for red, green, blue in _HEAT)
 
 _LARGEST_PNG = 64
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 860, 30, 200  # of the histogram's axes
+_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 860, 30, 200  # of a chart's axes
+_TICK_SECONDS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
+_MOST_TICKS = 10
 
 
 def figure(shown: Preview, top: float, caption: str) -> str:
@@ -77,6 +80,59 @@ def histogram(groups: Mapping[str, np.ndarray], thresholds: Sequence[float]) -> 
     shapes.append(_text(_LEFT - 6, _TOP + 5, f"{tallest:.0%}", "end"))
     shapes.append(_text(_LEFT - 6, _BOTTOM, "0%", "end"))
     return f'<svg viewBox="0 0 900 250" role="img" aria-label="Histogram">{"".join(shapes)}</svg>'
+
+
+def timeline(
+    times: np.ndarray, scores: np.ndarray, is_marked: np.ndarray, thresholds: Sequence[float]
+) -> str:
+    """An SVG of a video's scores over time. It has a gap where they are NaN."""
+    edges, is_logarithmic = bin_edges(scores[~np.isnan(scores)], thresholds)
+    heights = np.linspace(_BOTTOM, _TOP, len(edges))
+    duration = max(float(times[-1]), _TICK_SECONDS[0])
+    xs = np.interp(times, [0, duration], [_LEFT, _RIGHT])
+    ys = np.interp(scores, edges, heights)
+    shapes = [
+        f'<path class="axis" d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}"/>',
+        f'<path class="curve" d="{_curve(xs, ys)}"/>',
+    ]
+    for bound in thresholds:
+        y = round(float(np.interp(bound, edges, heights)), 1)
+        shapes.append(f'<path class="threshold" d="M{_LEFT} {y}H{_RIGHT}"/>')
+        shapes.append(_text(_RIGHT + 4, y + 4, f"{bound:.3g}", "start"))
+    for at in np.flatnonzero(is_marked):
+        shapes.append(
+            f'<circle class="moment" cx="{xs[at]:.1f}" cy="{ys[at]:.1f}" r="4">'
+            f"<title>{clock(times[at])}, score {scores[at]:.4g}</title></circle>"
+        )
+    for time in _ticks(duration):
+        x = float(np.interp(time, [0, duration], [_LEFT, _RIGHT]))
+        shapes.append(_text(x, _BOTTOM + 18, clock(time).removesuffix(".00")))
+    for y, edge in zip(heights[::10], edges[::10], strict=True):
+        shapes.append(_text(_LEFT - 6, y + 4, f"{edge:.3g}", "end"))
+    title = "Anomaly score (logarithmic)" if is_logarithmic else "Anomaly score"
+    shapes.append(_text(_LEFT, _TOP - 14, title, "start"))
+    return f'<svg viewBox="0 0 900 225" role="img" aria-label="Timeline">{"".join(shapes)}</svg>'
+
+
+def _curve(xs: np.ndarray, ys: np.ndarray) -> str:
+    """Through each pixel column's extremes, so that it stays small and loses no peak."""
+    columns, starts = np.unique(xs.round().astype(int), return_index=True)
+    tops, bottoms = np.fmin.reduceat(ys, starts), np.fmax.reduceat(ys, starts)
+    path, command = "", "M"
+    for x, top, bottom in zip(columns, tops, bottoms, strict=True):
+        if np.isnan(top):
+            command = "M"
+        else:
+            path += f"{command}{x} {top:.0f}V{bottom:.0f}"
+            command = "L"
+    return path
+
+
+def _ticks(duration: float) -> np.ndarray:
+    least = duration / _MOST_TICKS
+    whole_hours = 3600 * math.ceil(least / 3600)
+    step = next((step for step in _TICK_SECONDS if step >= least), whole_hours)
+    return np.arange(0, duration + 1e-9, step)
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:

@@ -1,13 +1,41 @@
 """The files that commands read and write."""
 
+import itertools
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import joblib
 
 from skad.detectors import AutoencoderDetector
+from skad.inputs import Frame, is_video, list_images, list_one_folder
+
+Item = str | Frame  # an image file, or one frame of a video
+
+
+def path_of(item: Item) -> str:
+    return item.path if isinstance(item, Frame) else item
+
+
+def list_files(given: str) -> list[str]:
+    """The images and videos in a folder and below it, or the one video that was given."""
+    return [given] if is_video(given) and os.path.isfile(given) else list_images(given)
+
+
+def list_normal(given: str, all_normal: bool) -> list[str]:
+    """As `list_files`, but a tree of folders is refused unless it is `all_normal`."""
+    if all_normal or not os.path.isdir(given):
+        return list_files(given)
+    remedy = "Name the folder of normal images, or add --all-normal if all are normal."
+    return list_one_folder(given, remedy)
+
+
+def check_apart(files: Mapping[str, Sequence[str]]) -> None:
+    """No file may be given under two options, which are the keys."""
+    for first, second in itertools.combinations(files, 2):
+        if set(map(os.path.realpath, files[first])) & set(map(os.path.realpath, files[second])):
+            raise ValueError(f"{first} and {second} have images in common.")
 
 
 def subfolders(paths: Sequence[str], folder: str, depth: int = 1) -> list[str]:

@@ -34,8 +34,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"skad {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module, add_options, summary in [
-        ("fit", "_fit", _fit, "Train a detector on a folder of normal images."),
-        ("score", "_score", _score, "Score images, into a CSV file and a report."),
+        ("fit", "_fit", _fit, "Train a detector on normal images or video."),
+        ("score", "_score", _score, "Score images or video, into a CSV file and a report."),
         ("calibrate", "_fit", _calibrate, "Set a detector's threshold again, without training."),
         ("export", "_fit", _export, "Write a detector as an ONNX graph."),
         ("demo", "_demo", _demo, "Try three detectors on scikit-learn's digits, with no download."),
@@ -48,15 +48,26 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _fit(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", help="normal images")
+    parser.add_argument("folder", metavar="FOLDER", help="normal images or videos, or one video")
     _output(parser, "detector.joblib")
     parser.add_argument("--model", choices=MODELS, default="sparse", help="default: sparse")
     _all_normal(parser)
     parser.add_argument(
         "--group-by-subfolder",
         action="store_true",
-        help="each subfolder holds normal images of one source, such as a video: hold out whole "
-        "subfolders to set the threshold",
+        help="each subfolder holds normal images of one source, such as a part or a patient: set "
+        "the threshold for new sources",
+    )
+    parser.add_argument(
+        "--product-by-subfolder",
+        action="store_true",
+        help="each subfolder holds normal images of one product: judge each on its own scale",
+    )
+    parser.add_argument("--anomalies", metavar="BAD", help="also learn from these known anomalies")
+    parser.add_argument(
+        "--false-alarms",
+        metavar="FOLDER",
+        help="normal images that were flagged: train on them, but leave them out of the threshold",
     )
     _quiet(parser)
     group = parser.add_argument_group("detector")
@@ -72,7 +83,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
 
 def _score(parser: argparse.ArgumentParser) -> None:
     _detector(parser)
-    parser.add_argument("inputs", metavar="PATH", nargs="+", help="images, or folders of them")
+    parser.add_argument("inputs", metavar="PATH", nargs="+", help="images, videos or folders")
     _output(parser, "scores.csv")
     parser.add_argument("--report", metavar="FILE", help="also write a report, such as report.html")
     parser.add_argument("--masks", metavar="FOLDER", help="also write each image's defect mask")
@@ -90,7 +101,7 @@ def _calibrate(parser: argparse.ArgumentParser) -> None:
         "folder",
         metavar="FOLDER",
         nargs="?",
-        help="normal images that were not trained on; default: the stored errors",
+        help="normal images or video that were not trained on; default: the stored errors",
     )
     _output(parser, "calibrated.joblib")
     _all_normal(parser)
@@ -126,13 +137,15 @@ def _threshold_rules(parser: argparse.ArgumentParser) -> Any:
     """Returns the group of rules, of which only one may be given."""
     group = parser.add_argument_group("threshold")
     _parameter(group, "--tail", "upper (default), or both to flag low errors too", "{upper,both}")
+    meaning = "how sure to be that the false-alarm rate is no higher, such as 0.95"
+    _parameter(group, "--confidence", meaning, "LEVEL", type=float)
     rules = group.add_mutually_exclusive_group()
-    for flag, metavar, meaning in [
-        ("--n-sigma", "K", "the mean normal error plus K standard deviations (default: 1.5)"),
-        ("--false-alarm-rate", "SHARE", "flag this share of unseen normal images"),
-        ("--contamination", "SHARE", "this share of FOLDER is anomalous"),
-    ]:
-        _parameter(rules, flag, meaning, metavar, type=float)
+    meaning = "the mean normal error plus K standard deviations (default: 1.5)"
+    _parameter(rules, "--n-sigma", meaning, "K", type=float)
+    meaning = "flag this share of unseen normal images"
+    _parameter(rules, "--false-alarm-rate", meaning, "SHARE", type=float)
+    meaning = "this share of FOLDER is anomalous; auto if the share is unknown"
+    _parameter(rules, "--contamination", meaning, "SHARE|auto", type=_share_or_auto)
     return rules
 
 
@@ -163,6 +176,14 @@ def _size(text: str) -> int | tuple[int, int]:
     if not match:
         raise argparse.ArgumentTypeError(f"expected a size such as 128 or 96x128, not {text!r}")
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
+
+
+def _share_or_auto(text: str) -> float | str:
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        message = f"expected a share such as 0.05, or auto, not {text!r}"
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def _setting(text: str) -> tuple[str, Any]:
