@@ -95,6 +95,18 @@ def test_a_folder_shows_file_names(detector, images, tmp_path):
     display.figure_.canvas.draw()
 
 
+def test_frames_are_named_by_file_and_time(detector, images, tmp_path):
+    av = pytest.importorskip("av")
+    with av.open(str(tmp_path / "drive.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", 10, width=16, height=12, pix_fmt="bgr0")
+        for pixels in images[25:]:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    display = WorstSamplesDisplay.from_estimator(detector, tmp_path / "drive.mkv", n_samples=1)
+    assert display.names == ["drive.mkv\nat 0:01.50"]
+    np.testing.assert_array_equal(display.images, images[40:])
+
+
 def test_a_backbone_has_no_reconstruction(images):
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -115,6 +127,30 @@ def test_a_table_shows_the_error_by_column():
     ax = display.axes_[0, 0]
     assert display.rows[0] == 7
     assert ax.get_xticklabels()[ax.images[0].get_array()[0].argmax()].get_text() == "ash"
+
+
+@pytest.mark.parametrize("names", [[2021, 2022, 2023], [("a", 1), ("a", 2), ("b", 1)]])
+def test_column_names_need_not_be_strings(names):
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=pd.Index(names))
+    ax = WorstSamplesDisplay.from_estimator(CAEDetector(**QUICK).fit(X), X).axes_[0, 0]
+    assert [label.get_text() for label in ax.get_xticklabels()] == list(map(str, names))
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_raw_frame_with_categories(library):
+    make_frame = pytest.importorskip(library).DataFrame
+    sizes = np.random.default_rng(0).normal(size=60) + [0, 5] * 30
+    columns = {"id": [f"n{row}" for row in range(60)], "size": sizes, "kind": ["a", "b"] * 30}
+    detector = CAEDetector(**QUICK)
+    with pytest.warns(UserWarning, match="ignored"):
+        detector.fit(make_frame(columns))
+    columns["kind"][7] = "new"
+    X = make_frame(columns)
+    display = WorstSamplesDisplay.from_estimator(detector, X)
+    assert display.names[0] == "row 7"
+    assert display.columns[display.maps[0].argmax()] == "kind"
+    display.figure_.canvas.draw()
+    assert len(ScoreDistributionDisplay.from_estimator(detector, X, X["kind"]).ax_.patches) == 3
 
 
 def test_a_wide_table_keeps_its_worst_columns():

@@ -12,6 +12,7 @@ from sklearn.utils import check_scalar
 
 from skad._display import (
     OUTLINE,
+    clock,
     outline,
     preview,
     printable,
@@ -22,7 +23,7 @@ from skad._display import (
     worst_rows,
 )
 from skad.detectors import AutoencoderDetector
-from skad.inputs import Pictures, open_input
+from skad.inputs import Frame, Pictures, open_input
 
 _PANEL_INCHES = 1.4
 _MOST_COLUMNS = 30
@@ -40,7 +41,7 @@ class WorstSamplesDisplay:
     rows : ndarray
         The samples' positions in `X`, the worst first.
     names : sequence of str
-        The ends of their paths, a DataFrame's index, or row numbers.
+        The ends of their paths (with a frame's time), a DataFrame's index, or row numbers.
     scores, maps : ndarray
         Their `anomaly_score` and `anomaly_map`.
     images, reconstructions : ndarray, optional
@@ -88,7 +89,7 @@ class WorstSamplesDisplay:
             names=[_name(source, row) for row in rows],
             scores=scores[rows],
             maps=detector.anomaly_map(worst),
-            columns=getattr(detector, "feature_names_in_", None),
+            columns=_column_names(detector),
         )
         if display.maps.ndim == 3:  # images, which are all shown in one shape
             shape = detector._fitted().form.shape[1:]
@@ -143,10 +144,21 @@ class WorstSamplesDisplay:
         self.axes_ = self.figure_.subplots(*grid, squeeze=False)
 
 
+def _column_names(detector: AutoencoderDetector) -> list[str] | None:
+    """scikit-learn keeps only names that are strings, but the schema has them all."""
+    schema = detector._fitted().form.schema
+    names = schema.names if schema else getattr(detector, "feature_names_in_", None)
+    return None if names is None else [str(name) for name in names]
+
+
 def _name(source: Any, row: int) -> str:
     item = source[row] if isinstance(source, Pictures) else None
-    if isinstance(item, str | os.PathLike):
-        name = printable(os.path.join(*Path(item).parts[-2:]))  # the folder often tells the class
-    else:
-        name = f"row {source.index[row] if hasattr(source, 'iloc') else row}"
+    if isinstance(item, Frame):
+        return f"{_shortened(printable(Path(item.path).name))}\nat {clock(item.time)}"
+    if isinstance(item, str | os.PathLike):  # the folder often tells the class
+        return _shortened(printable(os.path.join(*Path(item).parts[-2:])))
+    return _shortened(f"row {source.index[row] if hasattr(source, 'iloc') else row}")
+
+
+def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
