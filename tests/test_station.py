@@ -191,7 +191,7 @@ def test_fit_lists_the_images_that_look_wrong_once(capsys):
     detector, paths = joblib.load("d.joblib"), skad.list_images("train")
     worst = [paths[row] for row in np.argsort(-detector.training_scores_)]
     assert listed(out) == ["train/stray.png  (far out)", *worst[1:10]]
-    assert f"{detector.is_anomalous(detector.training_scores_).sum()} of the 41 training" in out
+    assert f"look wrong: {detector.is_anomalous(detector.training_scores_).sum()} of 41." in out
     assert "stray.png" not in err
     assert run(f"fit train -o d.joblib --contamination auto {QUICK}") == 0
     assert listed(capsys.readouterr().out)[0].startswith("train/stray.png")

@@ -74,7 +74,7 @@ def histogram(groups: Mapping[str, np.ndarray], thresholds: Sequence[float]) -> 
         shapes.append(f'<path class="threshold" d="M{x:.1f} {_TOP - 8}V{_BOTTOM}"/>')
         shapes.append(_text(x, _TOP - 14, f"{bound:.4g}", anchor if thresholds[1:] else "middle"))
     for x, edge in zip(xs[::5], edges[::5], strict=True):
-        shapes.append(_text(x, _BOTTOM + 18, f"{edge:.3g}"))
+        shapes.append(_text(x, _BOTTOM + 18, _short(edge)))
     title = "Anomaly score (logarithmic)" if is_logarithmic else "Anomaly score"
     shapes.append(_text((_LEFT + _RIGHT) / 2, _BOTTOM + 40, title))
     shapes.append(_text(_LEFT - 6, _TOP + 5, f"{tallest:.0%}", "end"))
@@ -98,7 +98,7 @@ def timeline(
     for bound in thresholds:
         y = round(float(np.interp(bound, edges, heights)), 1)
         shapes.append(f'<path class="threshold" d="M{_LEFT} {y}H{_RIGHT}"/>')
-        shapes.append(_text(_RIGHT + 4, y + 4, f"{bound:.3g}", "start"))
+        shapes.append(_text(_RIGHT + 4, y + 4, _short(bound), "start"))
     for at in np.flatnonzero(is_marked):
         shapes.append(
             f'<circle class="moment" cx="{xs[at]:.1f}" cy="{ys[at]:.1f}" r="4">'
@@ -108,7 +108,7 @@ def timeline(
         x = float(np.interp(time, [0, duration], [_LEFT, _RIGHT]))
         shapes.append(_text(x, _BOTTOM + 18, clock(time).removesuffix(".00")))
     for y, edge in zip(heights[::10], edges[::10], strict=True):
-        shapes.append(_text(_LEFT - 6, y + 4, f"{edge:.3g}", "end"))
+        shapes.append(_text(_LEFT - 6, y + 4, _short(edge), "end"))
     title = "Anomaly score (logarithmic)" if is_logarithmic else "Anomaly score"
     shapes.append(_text(_LEFT, _TOP - 14, title, "start"))
     return f'<svg viewBox="0 0 900 225" role="img" aria-label="Timeline">{"".join(shapes)}</svg>'
@@ -133,6 +133,13 @@ def _ticks(duration: float) -> np.ndarray:
     whole_hours = 3600 * math.ceil(least / 3600)
     step = next((step for step in _TICK_SECONDS if step >= least), whole_hours)
     return np.arange(0, duration + 1e-9, step)
+
+
+def _short(value: float) -> str:
+    """Three digits, in a form that fits beside an axis: 1140, and then 1.14e5."""
+    if 100 <= value < 99_950:
+        return f"{float(f'{value:.3g}'):.0f}"
+    return f"{value:.3g}".replace("e+0", "e").replace("e-0", "e-")
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:

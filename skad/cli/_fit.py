@@ -144,8 +144,8 @@ def _wrong_images(detector: AutoencoderDetector, data: TrainingSet) -> Iterator[
     if not is_wrong.any():
         return
     yield (
-        f"{is_wrong.sum():,} of the {len(rows):,} training {noun(items)} look wrong. A few normal "
-        "ones always do; remove any that are not. The worst first:"
+        f"Training {noun(items)} that look wrong: {is_wrong.sum():,} of {len(rows):,}. A few "
+        "normal ones always do; remove any others. The worst first:"
     )
     order = worst_rows(detector, scores, len(scores))
     frames = {row: item for row, item in enumerate(items) if isinstance(item, Frame)}

@@ -82,7 +82,8 @@ def _read_all(
             say("warning", error)
 
     defects = bool(masks or args.regions)
-    pieces, are_read = [], []
+    pieces: list[Measurements] = []
+    are_read: list[np.ndarray] = []
     with ExitStack() as stack:
         regions = bar = None
         if args.regions:
