@@ -57,7 +57,9 @@ class Atoms(nn.Module):
     def reaching(self, nearest: Tensor, share: float) -> Tensor:
         """The first of the `nearest` atoms by which they hold `share` of the rows, or the last."""
         counts = self.counts[:, 0]
-        is_short = counts[nearest].cumsum(1) < share * counts.sum()
+        # An export would round a plain number to float32, and so break a tie the other way.
+        needed = counts.new_tensor(share) * counts.sum()
+        is_short = counts[nearest].cumsum(1) < needed
         at = is_short.long().sum(1, keepdim=True).clamp(max=nearest.shape[1] - 1)
         return nearest.gather(1, at)
 
