@@ -101,7 +101,8 @@ class Formula(Part):
         """The heat of `found`, with all products on one scale."""
         shown = [factor.maps.grid_view for factor in self.factors].index(self.heat.grid_view)
         if self.heat_pools_to_score and (self.combination or self.known):
-            scales = self.scores(found) / found.errors[:, shown].clamp(min=1e-300)
+            least = found.errors.new_tensor(1e-300)  # as a plain number, an export makes it zero
+            scales = self.scores(found) / found.errors[:, shown].maximum(least)
         elif self.products and self.combination:
             scales = self.combination.heat_scales(shown)[found.products]
         else:
