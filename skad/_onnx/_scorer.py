@@ -15,6 +15,8 @@ from skad.scoring import Scorer
 from skad.training import Model
 
 _COARSEST_STEP = 1e-3  # between two float32 numbers, in a column's standard deviations
+_FUSED_WITH_PRODUCTS = ("Transpose", "Mul", "Div")
+_FLOAT64 = onnx.TensorProto.DOUBLE
 
 
 def trace(model: Model) -> onnx.ModelProto:
@@ -39,7 +41,31 @@ def trace(model: Model) -> onnx.ModelProto:
     assert program is not None
     optimizer.fold_constants(program.model)
     optimizer.remove_unused_nodes(program.model)
-    return program.model_proto
+    graph = program.model_proto
+    _prevent_fused_products(graph.graph)
+    return graph
+
+
+def _prevent_fused_products(graph: onnx.GraphProto) -> None:
+    """Write a float64 MatMul as Einsum where a transposition or a factor lies next to it.
+
+    ONNX Runtime would fuse the two, into an operator that before 1.26 has no float64.
+    """
+    neighbours = [node for node in graph.node if node.op_type in _FUSED_WITH_PRODUCTS]
+    touched = {name for node in neighbours for name in (*node.input, *node.output)}
+    ranks = {each.name: len(each.dims) for each in graph.initializer if each.data_type == _FLOAT64}
+    for value in graph.value_info:
+        if value.type.tensor_type.elem_type == _FLOAT64:
+            ranks[value.name] = len(value.type.tensor_type.shape.dim)
+    for node in graph.node:
+        names = [*node.input, *node.output]
+        if node.op_type != "MatMul" or touched.isdisjoint(names):
+            continue
+        left, right, result = (ranks.get(name, 0) for name in names)
+        if min(left, right, result) >= 2:  # all are float64 matrices, or stacks of them
+            equation = f"{'abij'[-left:]},{'abjk'[-right:]}->{'abik'[-result:]}"
+            node.op_type = "Einsum"
+            node.attribute.append(onnx.helper.make_attribute("equation", equation))
 
 
 class _Graph(nn.Module):
