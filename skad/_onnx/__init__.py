@@ -35,7 +35,8 @@ def to_onnx(
     detector : a fitted skad detector
     path : str or path-like
     input_size : (height, width), optional
-        The only size of image that the graph takes. By default, it takes any.
+        The only size of image that the graph takes. By default, it takes any. Runtimes other than
+        ONNX Runtime need it, since they do not antialias an image of unknown size.
     quantize : optional
         Normal images, in any form that `fit` takes. The backbone then runs in int8, and the
         graph's threshold is set again on them, as by `calibrate`. If too few of them are new, or

@@ -5,6 +5,8 @@ can follow from its int8 scores.
 """
 
 import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from skad.detectors import AutoencoderDetector
+from skad.features import roi_at
 from skad.inputs import UNSEEN, Column, InputFormat, Schema
 from skad.scoring import Threshold
 
@@ -70,17 +73,19 @@ def add_ends(
         add("Identity", "heat", to="anomaly_map")
         map_shape = shape
     else:
-        images = _channels_first(add, form, shape)
-        _resize(add, images, form.size, to="batch")
-        graph.node.extend(scorer)
-        size = add("Shape", images, start=2)
-        heat = _resize(add, add("Unsqueeze", "heat", [1]), size)
-        if roi is not None:
-            nearest = {"mode": "nearest", "nearest_mode": "round_prefer_ceil"}  # as `roi_at`
-            inside = add("Resize", roi.astype(np.uint8), "", "", size, **nearest)
-            heat = add("Mul", heat, add("CastLike", inside, heat))
-        add("Squeeze", heat, [1], to="anomaly_map")
+        assert form.size is not None
         map_shape = list(form.shape[1:]) if len(shape) == 1 else shape[form.channels_first :][:2]
+        fixed_size = [side for side in map_shape if isinstance(side, int)]
+        images = _channels_first(add, form, shape)
+        if fixed_size:
+            add("Identity", _resize_fixed(add, images, fixed_size, form.size), to="batch")
+            graph.node.extend(scorer)
+            heat = _heat_at_fixed_size(add, fixed_size, roi)
+        else:
+            add("Identity", _resize(add, images, form.size, antialias=True), to="batch")
+            graph.node.extend(scorer)
+            heat = _heat_at_any_size(add, add("Shape", images, start=2), roi)
+        add("Squeeze", heat, [1], to="anomaly_map")
 
     deviation, labels = "anomaly_score", labels_of(detector)
     if threshold.two_sided:
@@ -196,9 +201,54 @@ def _channels_first(add: _Nodes, form: InputFormat, shape: Shape) -> str:
     return images if form.channels_first else add("Transpose", images, perm=[0, 3, 1, 2])
 
 
-def _resize(add: _Nodes, images: str, size: Any, to: str = "") -> str:
+def _heat_at_any_size(add: _Nodes, size: str, roi: np.ndarray | None) -> str:
+    heat = _resize(add, add("Unsqueeze", "heat", [1]), size, antialias=True)
+    if roi is None:
+        return heat
+    nearest = {"mode": "nearest", "nearest_mode": "round_prefer_ceil"}  # as `roi_at`
+    inside = add("Resize", roi.astype(np.uint8), "", "", size, **nearest)
+    return add("Mul", heat, add("CastLike", inside, heat))
+
+
+def _heat_at_fixed_size(add: _Nodes, size: Sequence[int], roi: np.ndarray | None) -> str:
+    traced = next(value for value in add.graph.output if value.name == "heat")
+    grid = [axis.dim_value for axis in traced.type.tensor_type.shape.dim[1:]]
+    heat = _resize_fixed(add, add("Unsqueeze", "heat", [1]), grid, size)
+    if roi is None:
+        return heat
+    return add("Where", roi_at(roi, size).numpy() > 0, heat, np.float32(0))
+
+
+def _resize(add: _Nodes, images: str, size: str | Sequence[int], antialias: bool) -> str:
     """As `skad.inputs.resize`. Without `axes`, which ONNX Runtime's optimiser gets wrong."""
     shape = add("Concat", add("Shape", images, end=2), size, axis=0)
-    return add(
-        "Resize", images, "", "", shape, to=to, mode="linear", antialias=1, exclude_outside=1
-    )
+    smoothing = {"antialias": 1, "exclude_outside": 1} if antialias else {}
+    return add("Resize", images, "", "", shape, mode="linear", **smoothing)
+
+
+def _resize_fixed(add: _Nodes, images: str, old: Sequence[int], new: Sequence[int]) -> str:
+    """The same without Resize's antialiasing, which OpenVINO ignores and TensorRT refuses."""
+    if new[0] < old[0]:
+        images = _shrink_height(add, images, old[0], new[0])
+    if new[1] < old[1]:
+        turned = add("Transpose", images, perm=[0, 1, 3, 2])
+        turned = _shrink_height(add, turned, old[1], new[1])
+        images = add("Transpose", turned, perm=[0, 1, 3, 2])
+    if new[0] > old[0] or new[1] > old[1]:
+        images = _resize(add, images, new, antialias=False)
+    return images
+
+
+def _shrink_height(add: _Nodes, images: str, old: int, new: int) -> str:
+    """Each new line is a weighted mean of the old ones under a triangle.
+
+    Only those are gathered: for a large image, one full matrix would cost more than the backbone.
+    """
+    reach = old / new
+    centres = (np.arange(new)[:, None] + 0.5) * reach - 0.5
+    lines = np.floor(centres - reach).astype(np.int64) + 1 + np.arange(math.ceil(2 * reach))
+    weights = (1 - np.abs(lines - centres) / reach).clip(min=0) * (lines >= 0) * (lines < old)
+    weights /= weights.sum(1, keepdims=True)
+    bands = add("Gather", images, lines.clip(0, old - 1), axis=2)
+    means = add("MatMul", weights[:, None].astype(np.float32), bands)
+    return add("Squeeze", means, [3])
