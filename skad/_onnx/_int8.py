@@ -85,14 +85,16 @@ def _with_fixed_ranges(
     model: onnx.ModelProto, names: list[str], samples: Samples
 ) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "int8.onnx")
         quantization.quantize_static(
             model,
-            path := Path(folder, "int8.onnx"),
+            path,
             # Of half of them, so that the threshold allows for the clipping of new images.
             _Feeds(_some(Subset(samples, np.arange(0, len(samples), 2)))),
             op_types_to_quantize=["Conv", *_BETWEEN_CONVOLUTIONS, *_PRODUCTS],
             nodes_to_quantize=names,
             per_channel=True,
+            reduce_range=True,  # without VNNI, a sum of two products of 8 bits would overflow
             activation_type=quantization.QuantType.QUInt8,
             use_external_data_format=is_large(model),
             extra_options={"OpTypesToExcludeOutputQuantization": _PRODUCTS},
@@ -131,7 +133,8 @@ class _Feeds(quantization.CalibrationDataReader):
 @contextmanager
 def _quietly() -> Iterator[None]:
     """ONNX Runtime's tools would set up the root logger, if it had no handler."""
-    logging.getLogger().addHandler(handler := logging.NullHandler())
+    handler = logging.NullHandler()
+    logging.getLogger().addHandler(handler)
     try:
         yield
     finally:
@@ -194,7 +197,8 @@ def _follows(detector: AutoencoderDetector, rule: Rule) -> bool:
 def _measure(model: onnx.ModelProto, samples: Samples) -> np.ndarray:
     """The graph's scores, beside the peaks of its heat maps."""
     with tempfile.TemporaryDirectory() as folder:
-        save(copy.deepcopy(model), path := Path(folder, "int8.onnx"))
+        path = Path(folder, "int8.onnx")
+        save(copy.deepcopy(model), path)
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     outputs = (session.run(None, feed) for feed in _Feeds(samples))
     return np.array([(scores[0], heat.max()) for scores, heat in outputs], float)
