@@ -42,8 +42,20 @@ def trace(model: Model) -> onnx.ModelProto:
     optimizer.fold_constants(program.model)
     optimizer.remove_unused_nodes(program.model)
     graph = program.model_proto
+    _drop_idle_transpositions(graph.graph)
     _prevent_fused_products(graph.graph)
     return graph
+
+
+def _drop_idle_transpositions(graph: onnx.GraphProto) -> None:
+    """Next to a Gemm, ONNX Runtime 1.18 takes one that moves no axis for one that does."""
+    for node in graph.node:
+        if node.op_type != "Transpose" or not node.attribute:
+            continue
+        order = list(node.attribute[0].ints)
+        if order == sorted(order):
+            node.op_type = "Identity"
+            node.ClearField("attribute")
 
 
 def _prevent_fused_products(graph: onnx.GraphProto) -> None:
@@ -52,16 +64,17 @@ def _prevent_fused_products(graph: onnx.GraphProto) -> None:
     ONNX Runtime would fuse the two, into an operator that before 1.26 has no float64.
     """
     neighbours = [node for node in graph.node if node.op_type in _FUSED_WITH_PRODUCTS]
-    touched = {name for node in neighbours for name in (*node.input, *node.output)}
+    given = {name for node in neighbours for name in node.output}
+    taken = {name for node in neighbours for name in node.input}
     ranks = {each.name: len(each.dims) for each in graph.initializer if each.data_type == _FLOAT64}
     for value in graph.value_info:
         if value.type.tensor_type.elem_type == _FLOAT64:
             ranks[value.name] = len(value.type.tensor_type.shape.dim)
     for node in graph.node:
-        names = [*node.input, *node.output]
-        if node.op_type != "MatMul" or touched.isdisjoint(names):
+        is_apart = given.isdisjoint(node.input) and taken.isdisjoint(node.output)
+        if node.op_type != "MatMul" or is_apart:
             continue
-        left, right, result = (ranks.get(name, 0) for name in names)
+        left, right, result = (ranks.get(name, 0) for name in (*node.input, *node.output))
         if min(left, right, result) >= 2:  # all are float64 matrices, or stacks of them
             equation = f"{'abij'[-left:]},{'abjk'[-right:]}->{'abik'[-result:]}"
             node.op_type = "Einsum"
