@@ -222,8 +222,9 @@ def _heat_at_fixed_size(add: _Nodes, size: Sequence[int], roi: np.ndarray | None
 def _resize(add: _Nodes, images: str, size: str | Sequence[int], antialias: bool) -> str:
     """As `skad.inputs.resize`. Without `axes`, which ONNX Runtime's optimiser gets wrong."""
     shape = add("Concat", add("Shape", images, end=2), size, axis=0)
-    smoothing = {"antialias": 1, "exclude_outside": 1} if antialias else {}
-    return add("Resize", images, "", "", shape, mode="linear", **smoothing)
+    if not antialias:
+        return add("Resize", images, "", "", shape, mode="linear")
+    return add("Resize", images, "", "", shape, mode="linear", antialias=1, exclude_outside=1)
 
 
 def _resize_fixed(add: _Nodes, images: str, old: Sequence[int], new: Sequence[int]) -> str:
