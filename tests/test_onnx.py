@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+import warnings
 from pathlib import Path
 
 import joblib
@@ -27,7 +29,10 @@ from skad import (
     VAEDetector,
     to_onnx,
 )
+from skad._onnx._ends import _Nodes, _resize_fixed
+from skad._onnx._int8 import _nodes_of
 from skad._onnx._scorer import trace
+from skad.inputs import resize
 from tests.data import QUICK, parts, rows, small_backbone
 
 COLOUR = parts(40, (19, 30))
@@ -35,13 +40,20 @@ LARGE = parts(12, (45, 60))
 ROI = np.pad(np.ones((30, 42), bool), ((8, 7), (5, 13)))
 SAVED = Path(__file__).with_name("saved")
 SOURCE_PATH = rb'\w\.py"|site-packages|/tmp/'
+# Operators that ONNX Runtime 1.18 has in float64, by its `get_all_opkernel_def`.
+OLDEST_IN_FLOAT64 = """
+    Abs Add ArgMax ArgMin Cast Ceil Clip Concat CumSum Div Einsum Equal Exp Expand Flatten Floor
+    Gather GatherElements GatherND Gemm Greater GreaterOrEqual Identity IsInf IsNaN Less LessOrEqual
+    Log MatMul Max Min Mul Neg Pad Pow Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Relu
+    Reshape ScatterElements ScatterND Shape Sigmoid Sign Slice Softmax Split Sqrt Squeeze Sub Sum
+    Tanh Tile TopK Transpose Unsqueeze Where
+"""
 # An export takes seconds, so each case has several things that could go wrong.
 CASES = {
     "table, stopped early": (
-        SparseCAEDetector(tail="both", callbacks=[EarlyStopping(patience=1)]),
+        SparseCAEDetector(error="plain", tail="both", callbacks=[EarlyStopping(patience=1)]),
         rows(40),
     ),
-    "default, region": (SparseCAEDetector(roi=ROI), LARGE),
     "resized": (ACBAutoencoder(image_size=(17, 18), pooling="peak"), COLOUR),
     "channels first": (
         MultiHypothesisAE(asymmetric=True, pooling="mean"),
@@ -58,9 +70,9 @@ CASES = {
     ),
     "module": (MultiHypothesisAE(backbone=small_backbone(), image_size=32), COLOUR),
 }
-VERSION_1 = ["sparse", "module-mean"]
+OLD_FILES = ["v1-sparse", "v1-module-mean", "v2-modes"]
 if "SKAD_TEST_HUB" in os.environ:  # and those that take long
-    VERSION_1 += ["acb", "hypotheses", "module-peak", "timm-mean", "timm-peak"]
+    OLD_FILES += ["v1-acb", "v1-hypotheses", "v1-module-peak", "v1-timm-mean", "v1-timm-peak"]
     CASES["small default"] = (SparseCAEDetector(), parts(40))
     CASES["grey default"] = (SparseCAEDetector(), LARGE[..., 0])
     CASES["tiles"] = (MultiHypothesisAE(image_size=(16, 1100)), LARGE)
@@ -80,6 +92,32 @@ def open_graph(path):
     return (lambda X: session.run(None, {"X": X.astype(np.float32)})), facts
 
 
+def export_quietly(detector, path):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        to_onnx(detector, path)
+    onnx.checker.check_model(path)
+    assert not re.search(SOURCE_PATH, path.read_bytes())
+    assert_the_oldest_runtime_has_the_operators(path)
+
+
+def assert_the_oldest_runtime_has_the_operators(path):
+    """As they are after loading, when the runtime has fused some into operators of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = os.path.join(folder, "loaded.onnx")
+        onnxruntime.InferenceSession(path, options)
+        loaded = onnx.load(options.optimized_model_filepath).graph
+    model, float64 = onnx.load(path), onnx.TensorProto.DOUBLE
+    values = [*model.graph.value_info, *loaded.value_info]
+    names = {value.name for value in values if value.type.tensor_type.elem_type == float64}
+    operators = {node.op_type for node in loaded.node if names & {*node.input, *node.output}}
+    assert operators <= set(OLDEST_IN_FLOAT64.split())
+    assert model.ir_version <= 10
+    for node in model.graph.node:  # and it misreads a transposition that moves no axis
+        assert node.op_type != "Transpose" or node.attribute[0].ints != [0, 1]
+
+
 def assert_agrees(run, detector, X):
     (scores, labels, maps), expected = run(X), detector.inspect(X)
     assert_allclose(scores, expected.scores, rtol=1e-4)
@@ -87,6 +125,7 @@ def assert_agrees(run, detector, X):
     assert_allclose(maps, expected.maps, atol=1e-3 * maps.max())
 
 
+@pytest.mark.filterwarnings("ignore:The samples form")
 @pytest.mark.parametrize("case", CASES)
 def test_the_graph_agrees_with_the_detector(case, tmp_path):
     detector, X = CASES[case]
@@ -96,10 +135,9 @@ def test_the_graph_agrees_with_the_detector(case, tmp_path):
     detector.fit(X, np.zeros(len(X), int))
     if detector.tail == "upper":
         detector.threshold_ = np.median(detector.anomaly_score(X))
-    to_onnx(detector, path := tmp_path / "detector.onnx")
+    path = tmp_path / "detector.onnx"
+    export_quietly(detector, path)
     assert list(tmp_path.iterdir()) == [path]
-    onnx.checker.check_model(path)
-    assert not re.search(SOURCE_PATH, path.read_bytes())
 
     run, facts = open_graph(path)
     assert_agrees(run, detector, X[:1])
@@ -116,27 +154,107 @@ def test_the_graph_agrees_with_the_detector(case, tmp_path):
         other = parts(2, size).transpose(0, 3, 1, 2) if X.shape[1] == 3 else parts(2, size)
         other = other[..., 0] if X.ndim == 3 else other[..., :1] if X.shape[3] == 1 else other
         assert_agrees(run, detector, other)
-    if detector.roi is not None:
-        assert_array_equal(run(np.where(ROI[..., None], X, 255))[0], scores)
 
 
-@pytest.mark.parametrize("kind", VERSION_1)
-def test_version_1_files_export(kind, tmp_path):
-    expected = np.load(SAVED / f"v1-{kind}.npz")
-    to_onnx(joblib.load(SAVED / f"v1-{kind}.joblib"), tmp_path / "detector.onnx")
-    scores, labels, maps = open_graph(tmp_path / "detector.onnx")[0](expected["X"])
+def test_default_images_with_a_region_products_and_known_anomalies(tmp_path):
+    def two_products(n, size=(45, 60), **options):
+        return np.concatenate([parts(n, size, **options), parts(n, size, **options) // 2])
+
+    X = np.concatenate([two_products(8), two_products(2, turned=True)])
+    products = np.repeat(["light", "dark", "light", "dark"], [8, 8, 2, 2])
+    detector = SparseCAEDetector(roi=ROI, use_anomalies=True, **QUICK)
+    detector.fit(X, np.repeat([0, 1], [16, 4]), products=products)
+    assert detector._model.formula.known.probes
+    export_quietly(detector, tmp_path / "detector.onnx")
+
+    run = open_graph(tmp_path / "detector.onnx")[0]
+    new = np.concatenate([two_products(2, seed=1), two_products(1, seed=2, turned=True)])
+    assert set(detector.inspect(new).products) == {"light", "dark"}
+    for images in (new, new[:1], two_products(1, (250, 370)), two_products(1, (11, 97))):
+        assert_agrees(run, detector, images)
+    assert_array_equal(run(np.where(ROI[..., None], new, 255))[0], run(new)[0])
+
+
+def sales(n, seed, broken=False):
+    """A counter, numbers with gaps, and a category that tells two products apart."""
+    frame = pd.DataFrame(rows(n, seed, broken).astype(np.float32), columns=list("abcdeé"))
+    frame.insert(0, "row", seed * 1000 + np.arange(n))
+    frame["shop"] = np.resize(["Oslo", "Lima"], n)
+    frame.loc[frame["shop"] == "Lima", "a"] += 9
+    frame.loc[::7, "b"] = np.nan
+    return frame
+
+
+def test_a_default_raw_frame_with_products_and_known_anomalies(tmp_path):
+    # Of 120 rows, the share that `Landmarks` reaches for is a whole number, and so a tie.
+    frame = pd.concat([sales(120, 0), sales(20, 1, broken=True)], ignore_index=True)
+    detector = SparseCAEDetector(use_anomalies=True, **QUICK)
+    with pytest.warns(UserWarning, match="ignored"):
+        detector.fit(frame, np.repeat([0, 1], [120, 20]), products=frame["shop"])
+    assert len(detector._model.scorer.views) == 2 and detector._model.formula.known.probes
+    export_quietly(detector, tmp_path / "detector.onnx")
+
+    session = onnxruntime.InferenceSession(tmp_path / "detector.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["columns"]) == list(frame)
+    new = pd.concat([sales(20, 2), sales(6, 3, broken=True)], ignore_index=True)
+    new.loc[:2, "shop"] = ["Pune", "", " OSLO"]
+
+    def run(part):
+        return session.run(None, {name: part[name].to_numpy() for name in part.columns[1:]})
+
+    assert_agrees(run, detector, new)
+    assert_agrees(run, detector, new[:1])
+
+
+def assert_gives_the_saved_results(name, path):
+    expected = np.load(SAVED / f"{name}.npz")
+    scores, labels, maps = open_graph(path)[0](expected["X"])
     assert_allclose(scores, expected["anomaly_score"], rtol=1e-4)
     assert_array_equal(labels, expected["predict"])
     assert_allclose(maps, expected["anomaly_map"], atol=1e-3 * maps.max())
 
 
+@pytest.mark.parametrize("name", OLD_FILES)
+def test_files_of_earlier_versions_export(name, tmp_path):
+    export_quietly(joblib.load(SAVED / f"{name}.joblib"), tmp_path / "detector.onnx")
+    assert_gives_the_saved_results(name, tmp_path / "detector.onnx")
+
+
+def test_two_backbones_of_version_2_export_and_int8_finds_their_layers(tmp_path, monkeypatch):
+    detector = joblib.load(SAVED / "v2-auto.joblib")
+    traced = trace(detector._model)  # once, since it takes most of the time
+    monkeypatch.setattr("skad._onnx._scorer.trace", lambda _: copy.deepcopy(traced))
+    export_quietly(detector, tmp_path / "detector.onnx")
+    assert_gives_the_saved_results("v2-auto", tmp_path / "detector.onnx")
+
+    for name in detector._model.scorer.extractor.backbones:
+        assert "Conv" in {node.op_type for node in _nodes_of(traced, f"networks.{name}.network")}
+    for view in ("positions", "tokens"):
+        assert "Gemm" in {node.op_type for node in _nodes_of(traced, f"views.{view}")}
+
+
+@pytest.mark.parametrize("old, new", [((250, 37), (22, 30)), ((9, 64), (20, 16)), ((5, 7), (5, 9))])
+def test_plain_operators_resize_as_the_detector_does(old, new):
+    graph = onnx.helper.make_graph([], "resize", [], [])
+    output = _resize_fixed(_Nodes(graph), "X", old, new)
+    graph.input.append(onnx.helper.make_tensor_value_info("X", onnx.TensorProto.FLOAT, None))
+    graph.output.append(onnx.helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, None))
+    opsets = [onnx.helper.make_opsetid("", 18)]
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    X = np.random.default_rng(0).random((2, 3, *old), np.float32)
+    (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"X": X})
+    assert_allclose(found, resize(torch.from_numpy(X), new), atol=1e-5)
+
+
 def test_a_fixed_size_and_weights_too_large_for_one_file(tmp_path, monkeypatch):
     monkeypatch.setattr("skad._onnx._file._MOST_BYTES", 0)
-    detector = MultiHypothesisAE(pooling="mean", **QUICK).fit(even := parts(40, (22, 30)))
+    even = parts(40, (22, 30))
+    detector = MultiHypothesisAE(error="plain", pooling="mean", roi=ROI, **QUICK).fit(even)
     monkeypatch.chdir(tmp_path)
     Path("detector.onnx.data").write_text("of an earlier export")
     to_onnx(detector, "detector.onnx", input_size=(250, 370))
     assert sorted(os.listdir()) == ["detector.onnx", "detector.onnx.data"]
+    assert b"antialias" not in Path("detector.onnx").read_bytes()
     run = open_graph("detector.onnx")[0]
     assert_agrees(run, detector, parts(3, (250, 370)))
     with pytest.raises(Exception, match="invalid dimensions"):
@@ -161,14 +279,6 @@ def test_timestamps_keep_their_precision_and_no_torch_is_needed(tmp_path):
     assert_allclose(np.load(tmp_path / "scores.npy"), detector.anomaly_score(X), rtol=1e-4)
 
 
-def test_a_table_exports_quietly_with_its_column_names(table, tmp_path, recwarn):
-    frame = pd.DataFrame(table, columns=list("abcdeé"))
-    to_onnx(CAEDetector(**QUICK).fit(frame), tmp_path / "detector.onnx")
-    assert not [w for w in recwarn if w.category in (UserWarning, RuntimeWarning)]
-    metadata = onnxruntime.InferenceSession(tmp_path / "detector.onnx").get_modelmeta()
-    assert json.loads(metadata.custom_metadata_map["columns"]) == list(frame)
-
-
 class Mixed(torch.nn.Module):
     """Convolutions, and two matrix products at each position as in a transformer."""
 
@@ -184,8 +294,9 @@ class Mixed(torch.nn.Module):
 
 
 def test_an_int8_graph_ranks_alike_and_keeps_the_false_alarm_rate(tmp_path, monkeypatch):
+    train = parts(80)
     detector = CAEDetector(backbone=Mixed(), pooling="peak", image_size=24, **QUICK)
-    detector.set_params(false_alarm_rate=0.1, validation_fraction=0.25).fit(train := parts(80))
+    detector.set_params(false_alarm_rate=0.1, validation_fraction=0.25).fit(train)
     traced = trace(detector._model)  # once, since it takes most of the time
     monkeypatch.setattr("skad._onnx._scorer.trace", lambda _: copy.deepcopy(traced))
     monkeypatch.setattr(logging.getLogger(), "handlers", [])
@@ -195,14 +306,21 @@ def test_an_int8_graph_ranks_alike_and_keeps_the_false_alarm_rate(tmp_path, monk
         return open_graph(tmp_path / "int8.onnx")
 
     new, normal, turned = parts(59, seed=1) + 3, parts(200, seed=2), parts(50, turned=True)
-    run, _ = export(np.concatenate([new, trained := train[is_trained(detector, train)]]))
+    trained = train[is_trained(detector, train)]
+    run, _ = export(np.concatenate([new, trained]))
     assert (run(new)[1] == -1).sum() == 5  # the conformal rank, with the training images left out
     assert_allclose(run(new[:1])[0], run(new)[0][:1], rtol=1e-4)
     X, y = np.concatenate([normal, turned]), np.arange(250) >= 200
     expected = roc_auc_score(y, detector.anomaly_score(X))
     assert roc_auc_score(y, run(X)[0]) == pytest.approx(expected, abs=0.003)
-    operators = [node.op_type for node in onnx.load(tmp_path / "int8.onnx").graph.node]
-    assert "QuantizeLinear" in operators and operators.count("MatMulNBits") == 1
+    graph = onnx.load(tmp_path / "int8.onnx").graph
+    rounded = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    operators = {node.op_type for node in graph.node if rounded & set(node.input[1:])}
+    assert {"Conv", "MatMul", "Gemm"} <= operators  # Gemm is of the network by position
+    assert [node.op_type for node in graph.node].count("MatMulNBits") == 1
+    for weights in map(onnx.numpy_helper.to_array, graph.initializer):
+        if weights.dtype == np.int8:  # larger ones overflow on a processor without VNNI
+            assert np.abs(weights.astype(int)).max() <= 64
     assert not re.search(SOURCE_PATH, (tmp_path / "int8.onnx").read_bytes())
     assert not logging.getLogger().handlers
 
