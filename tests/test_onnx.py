@@ -114,8 +114,10 @@ def assert_the_oldest_runtime_has_the_operators(path):
     operators = {node.op_type for node in loaded.node if names & {*node.input, *node.output}}
     assert operators <= set(OLDEST_IN_FLOAT64.split())
     assert model.ir_version <= 10
-    for node in model.graph.node:  # and it misreads a transposition that moves no axis
-        assert node.op_type != "Transpose" or node.attribute[0].ints != [0, 1]
+    for node in model.graph.node:  # and it gets these two wrong
+        given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+        assert given.get("perm") != [0, 1]
+        assert not (given.get("ceil_mode") and given.get("count_include_pad"))
 
 
 def assert_agrees(run, detector, X):

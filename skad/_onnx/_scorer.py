@@ -44,6 +44,7 @@ def trace(model: Model) -> onnx.ModelProto:
     graph = program.model_proto
     _drop_idle_transpositions(graph.graph)
     _prevent_fused_products(graph.graph)
+    _count_no_padding(graph.graph)
     return graph
 
 
@@ -56,6 +57,15 @@ def _drop_idle_transpositions(graph: onnx.GraphProto) -> None:
         if order == sorted(order):
             node.op_type = "Identity"
             node.ClearField("attribute")
+
+
+def _count_no_padding(graph: onnx.GraphProto) -> None:
+    """Or ONNX Runtime 1.18 would average in what an unpadded pool's last window overhangs."""
+    for node in graph.node:
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        is_padded = "pads" in attributes and any(attributes["pads"].ints)
+        if "count_include_pad" in attributes and not is_padded:
+            attributes["count_include_pad"].i = 0
 
 
 def _prevent_fused_products(graph: onnx.GraphProto) -> None:
