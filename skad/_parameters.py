@@ -51,9 +51,8 @@ class Parameters:
     tail : {"upper", "both"}, default "upper"
         "both" also flags errors that are as far below the mean.
     validation_fraction : float or "auto"
-        Share of the normal samples that is kept out of training, to set the threshold. "auto" scores
-        every sample out of fold instead, unless the set is large. 0 uses training
-        errors.
+        Share of the normal samples that is kept out of training, to set the threshold. "auto"
+        scores every sample out of fold instead, unless the set is large. 0 uses training errors.
 
     Network parameters
     ------------------

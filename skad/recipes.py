@@ -39,7 +39,9 @@ from skad.features import (
 from skad.inputs import InputFormat
 from skad.nn import Architecture, Backbone, Objective, Plan
 from skad.scoring import (
+    Alignment,
     Clues,
+    ColourVariety,
     Combining,
     Error,
     Factor,
@@ -102,43 +104,84 @@ EDGE_FILTERS = {
 
 SMALL_SIDE = 32  # up to which pixels are the only view
 PIXEL_SIDE, EDGE_SIDE, POOLED_SIDE, DINO_SIDE, RESNET_SIDE = 128, 256, 168, 252, 384
+WHOLE_SIDE = 68  # of the pixels beside other views, which see the details
 LEAST_BACKBONE_SIDE, MOST_ZOOM = 112, 2  # tiny images gain from enlarging
 LONGEST_ASPECT = 4  # a longer image gets more area, or its short side would lose its details
 
 # Networks
 
 
-def _plan(
-    channels: tuple[int, ...],
-    latent_dim: int,
-    n_active: int | None = None,
-    locality: float = 0.0,
-    **training: float,
-) -> Plan:
-    network = Architecture((), channels, latent_dim, n_active=n_active, locality=locality)
-    return Plan(network, Objective(), **training)  # type: ignore[arg-type]
-
-
-_BY_POSITION = {"noise": 0, "batch_size": 512, "lr": 3e-3, "steps": 256, "step_growth": 19}
-DENSE_POSITIONS = _plan((256,), 32, **_BY_POSITION).with_loss(focus=2.0)
-SPARSE_POSITIONS = _plan((), 512, 16, n_starting_rows=4096, **_BY_POSITION).with_loss(focus=2.0)
+DENSE_POSITIONS = Plan(
+    Architecture((), channels=(256,), latent_dim=32),
+    Objective(focus=2.0),
+    noise=0,
+    batch_size=512,
+    lr=3e-3,
+    steps=256,
+    step_growth=19,
+)
+SPARSE_POSITIONS = replace(
+    DENSE_POSITIONS,
+    architecture=Architecture((), channels=(), latent_dim=512, n_active=16),
+    n_starting_rows=4096,
+)
 SPARSE_TOKENS = SPARSE_POSITIONS.with_network(n_active=8)
 SPARSE_EDGES = replace(SPARSE_POSITIONS.with_network(latent_dim=256), n_starting_rows=2048)
 
-DENSE_LAYOUT = _plan((128,), 32, noise=1, batch_size=32, lr=3e-3, steps=384, blotches=24)
-DENSE_POOLED = _plan((256,), 48, noise=2.5, batch_size=128, lr=3e-3, steps=300, step_growth=45)
-DENSE_ROWS = _plan((256,), 32, noise=0.7, batch_size=256, lr=7e-3, steps=240, most_epochs=120)
+DENSE_LAYOUT = Plan(
+    Architecture((), channels=(128,), latent_dim=32),
+    Objective(),
+    noise=1,
+    batch_size=32,
+    lr=3e-3,
+    steps=384,
+    blotches=24,
+)
+DENSE_POOLED = Plan(
+    Architecture((), channels=(256,), latent_dim=48),
+    Objective(),
+    noise=2.5,
+    batch_size=128,
+    lr=3e-3,
+    steps=300,
+    step_growth=45,
+)
+DENSE_ROWS = Plan(
+    Architecture((), channels=(256,), latent_dim=32),
+    Objective(),
+    noise=0.7,
+    batch_size=256,
+    lr=7e-3,
+    steps=240,
+    most_epochs=120,
+)
 
-_REFINED = {"noise": 0, "batch_size": 256, "lr": 0.6, "steps": 4, "most_epochs": 4}
-DICTIONARY = _plan((), 1024, 20, 0.1, n_starting_rows=4096, **_REFINED)
-# Beside networks, whose learning rate would not move them, atoms stay the means that they start as.
+DICTIONARY = Plan(
+    Architecture((), channels=(), latent_dim=1024, n_active=20, locality=0.1),
+    Objective(),
+    noise=0,
+    batch_size=256,
+    lr=0.6,
+    steps=4,
+    most_epochs=4,
+    n_starting_rows=4096,
+)
+# Beside another view, whose learning rate may not suit them, atoms stay the means that they are.
 POOLED_DICTIONARY = replace(DICTIONARY, steps=0)
-LANDMARKS = replace(POOLED_DICTIONARY.with_network(far_share=0.05), n_starting_rows=768)
 LAYOUT_DICTIONARY = replace(POOLED_DICTIONARY.with_network(latent_dim=128), n_starting_rows=384)
+LANDMARKS = replace(POOLED_DICTIONARY.with_network(far_share=0.05), n_starting_rows=768)
 
 PIXEL_WIDTHS, SMALL_PIXEL_WIDTH = (32, 64, 128), 64
 PIXEL_CODE, LARGE_PIXEL_CODE, LARGE_PIXEL_SIDE = 24, 48, 64
-PIXELS = _plan((), 0, noise=1, batch_size=64, lr=5e-3, steps=600, step_growth=40)
+PIXELS = Plan(
+    Architecture((), PIXEL_WIDTHS, PIXEL_CODE),
+    Objective(),
+    noise=1,
+    batch_size=64,
+    lr=5e-3,
+    steps=600,
+    step_growth=40,
+)
 PLAIN_PIXELS = replace(PIXELS, noise=0.5, lr=3e-3)
 CODE_LOCALITY = 0.01
 
@@ -240,7 +283,7 @@ def _pixel_plan(params: Parameters, size: Size) -> Plan:
     return plan
 
 
-COLUMNS = Blending(rank_share=0.6, trimmed=0.02, n_knots=32, cells_per_knot=3, linear_range=6.0)
+COLUMNS = Blending(rank_share=0.6, trimmed=0.05, n_knots=32, cells_per_knot=3, linear_range=6.0)
 PLAIN_COLUMNS = replace(COLUMNS, rank_share=0, trimmed=0, linear_range=None)
 LEVELS = LevelEmbedding(
     rarity_weight=0.3,
@@ -251,30 +294,32 @@ LEVELS = LevelEmbedding(
     halved_at=0.01,
     n_common=16,
 )
-VALLEYS = Valleys(deepest=5.0)
+DENSE_ROW_ERROR = RowError(
+    n_passes=2, n_filling_passes=6, valleys=Valleys(deepest=5.0), rarity_power=0.8, usual_floor=0.1
+)
+PLAIN_ROW_ERROR = replace(DENSE_ROW_ERROR, n_passes=1, valleys=None)
+DICTIONARY_ERROR = replace(DENSE_ROW_ERROR, n_passes=1, n_filling_passes=0)
 TABLE_SAMPLE_ROWS, TABLE_SAMPLE_VALUES = 4096, 2**23
 
 
 def rows(params: Parameters, n_columns: int) -> ViewRecipe:
     """The rows of a table, over a dictionary or through a dense network."""
-    is_plain = _is_plain(params)
-    is_dictionary = sparsity_of(params, is_table=True) > 0 and not is_plain
-    scaling = _table_scaling(PLAIN_COLUMNS if is_plain else COLUMNS, n_columns)
-    plan = THESIS if params.preset else DENSE_ROWS
-    if is_dictionary:
-        plan = replace(DICTIONARY, n_starting_rows=scaling.n_rows)
+    scaling = _table_scaling(COLUMNS, n_columns)
+    sampling = RowSampling(most_rows=None, limit=10)
+    plan, error = DENSE_ROWS, DENSE_ROW_ERROR
+    if _is_plain(params):
+        scaling = _table_scaling(PLAIN_COLUMNS, n_columns)
+        sampling = RowSampling(most_rows=None)
+        plan, error = THESIS if params.preset else DENSE_ROWS, PLAIN_ROW_ERROR
+    elif sparsity_of(params, is_table=True):
+        sampling = replace(sampling, most_rows=1024)
+        plan, error = replace(DICTIONARY, n_starting_rows=scaling.n_rows), DICTIONARY_ERROR
     return ViewRecipe(
         features=Features(),
         scaling=scaling,
-        sampling=RowSampling(most_rows=1024 if is_dictionary else None),
+        sampling=sampling,
         plan=plan,
-        error=RowError(
-            n_passes=1 if is_plain or is_dictionary else 2,
-            n_filling_passes=0 if is_dictionary else 6,
-            valleys=None if is_plain else VALLEYS,
-            rarity_power=0.8,
-            usual_floor=0.1,
-        ),
+        error=error,
         normalisation=None,
         pooling=_pooling(params.pooling, sigma=0),
     )
@@ -301,6 +346,7 @@ QUALITY_CHECK = ImageQuality(
     least_ratio_spread=0.05,
     doubled_at=4,
 )
+ALIGNMENT = Alignment(least=0.2, n_images=128)
 IMAGE_COMBINING = Combining(order=5.0, spread=0.15, prior_samples=10, most_gain=3.0)
 ROW_COMBINING = Combining(order=12.0, spread=0.15, prior_samples=3, most_gain=20.0)
 PRODUCT_SEARCH = ProductSearch(
@@ -316,7 +362,7 @@ PRODUCT_SEARCH = ProductSearch(
     reach=4.0,
     least_reach=0.1,
 )
-ROW_PRODUCT_SEARCH = replace(PRODUCT_SEARCH, least_share=0.06)
+ROW_PRODUCT_SEARCH = replace(PRODUCT_SEARCH, least_share=0.06, n_compared=384)
 # Where the data holds anomalies, a small group that lies apart is likelier to be those.
 CONTAMINATED_LEAST_SHARE = 0.3
 ALIKE_IMAGES = LookAlikes(
@@ -353,9 +399,21 @@ PEAK_PROBE = ProbeFitting(
 WHOLE_PROBE = replace(PEAK_PROBE, whitening_floor=10, penalty=0.7)
 ROW_PROBE = replace(PEAK_PROBE, n_hidden=256, whitening_floor=10, penalty=0.7, jitter=0.2)
 N_PEAKS = 24
-IMAGE_PROBING = {"n_folds": 5, "most_samples": 400, "usual_trust": 0.4, "trust_prior": 0.5}
-ROW_PROBING = {**IMAGE_PROBING, "most_samples": 2000}
-IMAGE_ONSET, ROW_ONSET = 0.5, -1.0
+PROBING = Probing(
+    known=KnownAnomalies(clues=(), onset=0.5),
+    fittings=(),
+    n_folds=5,
+    most_samples=400,
+    usual_trust=0.4,
+    trust_prior=0.5,
+    novel_share=0.3,
+    novel_rise=2.5,
+)
+ROW_PROBING = replace(
+    PROBING, known=KnownAnomalies(clues=(), onset=-1.0), most_samples=2000, usual_trust=0.8
+)
+# How many numbers samples are compared by. The time for that grows with the square of the samples.
+WIDE_SKETCH, NARROW_SKETCH, MOST_WIDE_SKETCHES = 512, 64, 2000
 MOST_FRAMES = 1000  # of each video
 N_STRETCHES = 6  # that a product's only video is cut into
 MOST_KEPT = 1000  # images whose every position goes to disk, at up to 5 MB each
@@ -364,7 +422,7 @@ MOST_VALIDATED = 256  # rows that give the held-out loss of an epoch
 N_LEVELLED = 16  # samples of each product on which the final fit is compared with the folds
 FEWEST_NEW = 20  # samples that a warm start needs for its threshold
 # Images that lie this many σ above the others out of fold, up to this share, miss the final fit.
-FLAGGED_SIGMA, MOST_FLAGGED = 3.0, 0.15
+FLAGGED_SIGMA, MOST_FLAGGED = 4.5, 0.15
 # What `contamination` keeps out of the folds and then out of the final fit, in multiples of it.
 # That is more than its share, because some anomalies hide among hard normal samples.
 SUSPECTS, MOST_SUSPECTS, AUTO_CONTAMINATION = (6, 3), 0.6, 0.07
@@ -478,8 +536,7 @@ def recipe_for(
 def choose_probing(views: dict[str, ViewRecipe], row_scaler: Scaler | None) -> Probing:
     """How to learn from known anomalies. A table's rows are scaled by `row_scaler` for that."""
     if row_scaler:
-        known = KnownAnomalies(clues=(RowClues(view="rows", scaler=row_scaler),), onset=ROW_ONSET)
-        return Probing(known=known, fittings=(ROW_PROBE,), **ROW_PROBING)
+        return ROW_PROBING.of({RowClues(view="rows", scaler=row_scaler): ROW_PROBE})
     fittings: dict[Clues, ProbeFitting] = {}
     details = [name for name, view in views.items() if isinstance(view.sampling, PositionSampling)]
     if details:  # a transformer's, if there is one
@@ -489,8 +546,7 @@ def choose_probing(views: dict[str, ViewRecipe], row_scaler: Scaler | None) -> P
         fittings[WholeClues(views=tuple(wholes), summary=None if wholes else IMAGE_SUMMARY)] = (
             WHOLE_PROBE
         )
-    known = KnownAnomalies(clues=tuple(fittings), onset=IMAGE_ONSET)
-    return Probing(known=known, fittings=tuple(fittings.values()), **IMAGE_PROBING)
+    return PROBING.of(fittings)
 
 
 def choose_backbones(params: Parameters, form: InputFormat) -> dict[str, Backbone]:
@@ -540,7 +596,7 @@ def _of_table(params: Parameters, n_columns: int) -> Views:
     formula = replace(formula, heat_pools_to_score=True)
     if params.pooling != "auto" or not near.plan.architecture.is_dictionary:
         return views, formula
-    views["distance"] = replace(near, plan=LANDMARKS, error=replace(near.error, valleys=None))
+    views["distance"] = replace(near, plan=LANDMARKS, error=replace(DICTIONARY_ERROR, valleys=None))
     # The more outliers there are to reconstruct each other, the more their distance counts.
     weight = 4.0 if params.contamination else 0.25
     factors = (
@@ -552,7 +608,7 @@ def _of_table(params: Parameters, n_columns: int) -> Views:
 
 def _with_edges(params: Parameters, size: Size, n_samples: int) -> Views:
     is_sparse = sparsity_of(params) > 0
-    whole = pixels(params, _at_most(size, PIXEL_SIDE, stretches=False), "mean")
+    whole = pixels(params, _at_most(size, WHOLE_SIDE, stretches=False), "mean")
     edges = Positions(backbone="edges", largest_grid=None, neighbourhood=1)
     views = {
         "pixels": replace(whole, plan=replace(whole.plan, step_growth=19)),
@@ -564,10 +620,10 @@ def _with_edges(params: Parameters, size: Size, n_samples: int) -> Views:
     }
     share = _share_of_wholes(size)
     factors = (
-        Factor(reason="detail", maps=MapProduct.of("edges"), weight=1, usual_spread=0.2),
+        Factor(reason="detail", maps=MapProduct.of("edges"), weight=1, usual_spread=0.12),
         _layout_factor(3 * share),
-        Factor(reason="whole", maps=MapProduct.of("pixels"), weight=0.5 * share, usual_spread=0.3),
-        Factor(reason="whole", maps=MapProduct.of("pooled"), weight=0.5 * share, usual_spread=0.3),
+        _whole_factor("pixels", 5 * share, usual_spread=0.3, least_share=0.004),
+        _whole_factor("pooled", 0.25 * share, usual_spread=0.5, least_share=1),
     )
     return views, Formula(factors=factors, heat=MapProduct.of("edges"), main_view="pixels")
 
@@ -601,8 +657,8 @@ def _with_backbones(
     factors = (
         Factor(reason="detail", maps=detail, weight=1, usual_spread=0.1),
         _layout_factor(1.5 * share),
-        Factor(reason="whole", maps=MapProduct.of("pooled"), weight=0.4 * share, usual_spread=0.3),
-        Factor(reason="whole", maps=MapProduct.of("subject"), weight=0.4 * share, usual_spread=0.4),
+        _whole_factor("pooled", 1.6 * share, usual_spread=0.3, least_share=0.25),
+        _whole_factor("subject", 1.6 * share, usual_spread=0.4, least_share=0.25),
     )
     return views, Formula(factors=factors, heat=detail, main_view=main_view)
 
@@ -622,9 +678,17 @@ def _detail(
     return "positions", by_position(positions, plan, 0.05, relative=0 if is_plain else 0.7)
 
 
+def _whole_factor(view: str, weight: float, usual_spread: float, least_share: float) -> Factor:
+    variety = ColourVariety(least=least_share, halved_at=0.003, n_images=48)
+    maps = MapProduct.of(view)
+    return Factor(
+        reason="whole", maps=maps, weight=weight, usual_spread=usual_spread, relevance=variety
+    )
+
+
 def _layout_factor(weight: float) -> Factor:
     maps = MapProduct.of("layout")
-    return Factor(reason="layout", maps=maps, weight=weight, usual_spread=0.25, least_alignment=0.2)
+    return Factor(reason="layout", maps=maps, weight=weight, usual_spread=0.25, relevance=ALIGNMENT)
 
 
 def _share_of_wholes(size: Size) -> float:

@@ -17,7 +17,7 @@ class TrainingRows(Callback):
 
     def covers(self, detector, X):
         model = detector._model
-        scaled = model.scorer.views[0].scaled(torch.from_numpy(X).to(model.device)).float().cpu()
+        scaled = model.scorer.main_view.scaler(torch.from_numpy(X).to(model.device)).float().cpu()
         gaps = (scaled[:, None] - torch.cat(self.seen)).abs().amax(2)
         return np.asarray(gaps.amin(1) < 1e-5)
 

@@ -142,7 +142,7 @@ def test_a_folders_model_args_are_kept(images, tmp_path):
         json.dumps({**json.loads(path.read_text()), "model_args": {"act_layer": "gelu"}})
     )
     detector = CAEDetector(backbone=tmp_path, pooling="peak", **QUICK).fit(images[:4])
-    backbone = pickle.loads(pickle.dumps(detector))._model.scorer.extractor.backbones[0]
+    backbone = pickle.loads(pickle.dumps(detector))._model.scorer.extractor.backbones["only"]
     model, x = (
         timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval(),
         torch.ones(1, 3, 64, 64),
@@ -157,7 +157,8 @@ def test_a_swin_module_has_a_fixed_size_and_its_channels_last(images):
         "swin_tiny_patch4_window7_224", features_only=True, out_indices=(0, 1), **tiny
     )
     detector = CAEDetector(backbone=swin, pooling="peak", **QUICK).fit(images[:4])
-    assert detector._model.scorer.views[0].shape == (12 + 24, 14, 14)
+    assert detector.net_.module_.members[0].architecture.shape == (12 + 24,)
+    assert detector.encode(images[:1]).shape == (1, 32 * 14 * 14)
 
 
 def test_a_size_that_a_module_cannot_take_is_named(images):
@@ -173,6 +174,8 @@ def test_the_copy_for_bfloat16_computes_the_same_and_is_not_saved(name, images, 
     extractor = copy.deepcopy(detector.fit(images[:6]))._model.scorer.extractor
     x = torch.from_numpy(images[:2]).movedim(-1, 1)
     assert all(weight.dtype == torch.float32 for weight in extractor.parameters())
-    for rounded, exact in zip(extractor(x)[1][0], extractor.copy()(x)[1][0], strict=True):
+    extractor.use_bfloat16(True)  # also where the processor has to emulate it
+    maps = (each(x, ["only"]).maps["only"] for each in (extractor, extractor.copy()))
+    for rounded, exact in zip(*maps, strict=True):
         assert rounded.dtype == torch.bfloat16
         assert (rounded - exact).norm() < 0.03 * exact.norm()

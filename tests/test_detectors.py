@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 from torch.utils.flop_counter import FlopCounterMode
 
 from skad import ACBAutoencoder, CAEDetector, MultiHypothesisAE, SparseCAEDetector, VAEDetector
-from skad.nn import ACB
+from skad.nn import ACB, Dictionary
 from tests.data import DETECTORS, QUICK, labelled_rows, parts, rows
 from tests.spies import TrainingRows
 
@@ -21,20 +21,16 @@ VARIANTS = [
 @pytest.mark.filterwarnings("ignore:There is no kernel")
 @pytest.mark.parametrize(("detector", "params"), VARIANTS)
 @pytest.mark.parametrize("kind", ["table", "images"])
-def test_training_is_what_finds_the_anomalies(detector, params, kind):
+def test_training_is_what_finds_the_anomalies(detector, params, kind, monkeypatch):
     if kind == "table":
         normal, X = rows(300), np.concatenate([rows(100, 1), rows(100, 2, broken=True)])
     else:
         normal, X = parts(80), np.concatenate([parts(100, seed=1), parts(100, seed=2, turned=True)])
     y, params = np.repeat([1, -1], 100), {"validation_fraction": 0, **params}
     trained = detector(max_epochs=60, random_state=0, **params).fit(normal)
-    # A dictionary starts from the rows, so it gets rows whose columns are unrelated.
-    start = (
-        rows(300, broken=True)
-        if kind == "table" and trained.get_params().get("sparsity")
-        else normal
-    )
-    untrained = detector(max_epochs=1, lr=1e-12, random_state=0, **params).fit(start)
+    untrained = detector(max_epochs=1, lr=1e-12, random_state=0, **params)
+    monkeypatch.setattr(Dictionary, "start_from", lambda *_: None)  # its atoms are its training
+    untrained.fit(normal)
     assert roc_auc_score(y, trained.score_samples(X)) > 0.93
     assert roc_auc_score(y, untrained.score_samples(X)) < 0.8
 
@@ -185,12 +181,13 @@ def test_a_change_in_a_constant_column_shows_in_any_units(constant):
 
 def test_held_out_rows_have_no_say_in_the_scaling():
     X, spy = np.c_[rows(300), np.full((300, 2), [0.05, -0.05])], TrainingRows()
-    usual = CAEDetector(callbacks=[spy], **QUICK).fit(X)
+    params = {"validation_fraction": 0.1, **QUICK}
+    usual = CAEDetector(callbacks=[spy], **params).fit(X)
     row, new = (~spy.covers(usual, X)).argmax(), np.ones((1, 8))
     X[row, -1] = 1  # a rare category, centred: it must not lift the threshold either
-    assert CAEDetector(**QUICK).fit(X).threshold_ < 1.5 * usual.threshold_
+    assert CAEDetector(**params).fit(X).threshold_ < 1.5 * usual.threshold_
     X[row, -2] = 1
-    assert CAEDetector(**QUICK).fit(X).anomaly_score(new) == usual.anomaly_score(new)
+    assert CAEDetector(**params).fit(X).anomaly_score(new) == usual.anomaly_score(new)
 
 
 def test_an_empty_list_is_called_empty(images):

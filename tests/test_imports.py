@@ -7,10 +7,13 @@ import skad
 
 # In the order of the data's flow. A part may import from earlier lines only.
 LAYERS = [
-    {"_atomic", "_extras", "_warn", "_parameters"},
+    {"_atomic", "_extras", "_warn", "_parameters", "_parts"},
     {"_labels", "inputs", "metrics"},
     {"nn", "synthetic", "datasets", "model_selection"},
-    {"views"},
+    {"features"},
+    {"scoring"},
+    {"splitting"},
+    {"recipes"},
     {"training"},
     {"detectors"},
     {"_display", "_onnx"},

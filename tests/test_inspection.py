@@ -38,6 +38,25 @@ def test_one_call_gives_what_the_others_do(detector):
         assert sum(region.area for region in regions) == mask.sum()
 
 
+@pytest.mark.parametrize("strong", [60, 120])
+def test_a_stronger_defect_hides_no_other(detector, strong):
+    X = parts(10, SIZE, seed=2).astype(int)
+    X[:, 36:40, 46:52] += 35
+    X[:, 6:14, 6:14] += strong
+    masks = detector.defect_mask(X.clip(0, 255).astype(np.uint8))
+    assert masks[:, 36:40, 46:52].any((1, 2)).all() and masks[:, 6:14, 6:14].any((1, 2)).all()
+    assert masks.mean() < 0.3
+
+
+@pytest.mark.parametrize("zoom", [2, 3])
+def test_the_region_of_interest_holds_at_another_size(zoom):
+    roi, X = np.arange(24)[:, None] >= 9, parts(16)
+    detector = CAEDetector(roi=roi, **QUICK).fit(X[:12])
+    large = X[12:].repeat(zoom, 1).repeat(zoom, 2)
+    painted = np.where(roi.repeat(zoom, 0)[..., None], large, 255).astype(np.uint8)
+    assert_allclose(detector.anomaly_score(painted), detector.anomaly_score(large), rtol=1e-5)
+
+
 @pytest.mark.parametrize("share", [0, 0.3, 0.8, 1])
 def test_labels_and_masks_agree_wherever_the_threshold_is(detector, share):
     X, moved = scratched(20), pickle.loads(pickle.dumps(detector))

@@ -8,21 +8,21 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from skad.features import Affine
 from skad.nn import (
     ACB,
     Architecture,
     Autoencoder,
     Loss,
-    Moments,
     Objective,
     Output,
-    Scaler,
     blur,
+    fold,
     fold_acb,
     to_acb,
 )
 from skad.nn._autoencoder import KeepLargest
-from skad.views import VIEWS
+from skad.scoring import ImageError
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 
@@ -93,18 +93,13 @@ def test_patch_layers_are_convolutions():
     assert_close(up(down(x)), F.conv_transpose2d(down(x), up.weight, up.bias, stride=4))
 
 
-@pytest.mark.parametrize(("kind", "shape"), [("PixelView", (3, 39, 39)), ("TableView", (7,))])
-def test_scoring_folds_blocks_and_batch_norm_exactly(kind, shape):
+@pytest.mark.parametrize("shape", [(3, 39, 39), (7,)])
+def test_scoring_folds_blocks_and_batch_norm_exactly(shape):
     design = Architecture(shape, (4, 6), 5, asymmetric=True, batch_norm=True, n_hypotheses=2)
     network = randomise(Autoencoder(design, torch.Generator())).double().eval()
-    view = VIEWS[kind](shape=shape, plain=True)
-    view.scaler = Scaler(torch.zeros(shape[0]).double(), torch.ones(shape[0]).double())
-    view.adopt(network)
-    assert not any(isinstance(m, ACB | nn.BatchNorm1d | nn.BatchNorm2d) for m in view.modules())
-    x = torch.randn(5, *shape).double()
-    errors = torch.stack([(r - x).square().flatten(1).mean(1) for r in network(x).reconstructions])
-    assert_close(view.pool(view(x)), errors.amin(0))
-    assert_close(view.winner(x), errors.argmin(0))
+    folded, x = fold(network), torch.randn(5, *shape).double()
+    assert not any(isinstance(m, ACB | nn.BatchNorm1d | nn.BatchNorm2d) for m in folded.modules())
+    assert_close(folded.reconstruct(x), network(x).reconstructions)
 
 
 def test_the_loss_is_the_mean_squared_error_plus_the_mean_activation():
@@ -129,15 +124,6 @@ def test_the_winner_takes_most_of_the_gradient():
 
 
 @seeded
-@given(st.integers(1, 59))
-def test_whitening_from_merged_batches(cut):
-    x = (torch.randn(60, 3) @ torch.tensor([[3.0, 2, 1], [0, 1, 1], [0, 0, 1]]) + 50).double()
-    scaler = Scaler.whitening(Moments.of(x[:cut], True) + Moments.of(x[cut:], True), 0)
-    assert_close(scaler(x).T.cov(correction=0), torch.eye(3).double())
-    assert_close(scaler.inverse(scaler(x)), x)
-
-
-@seeded
 @given(st.integers(1, 130), st.integers(1, 130))
 def test_smoothing_keeps_the_mean(height, width):
     errors = torch.rand(2, height, width)
@@ -152,14 +138,12 @@ def test_the_folded_halving_is_a_mean_over_blocks(height, width, n_hypotheses):
     shape = (2, height, width)
     architecture = Architecture(shape, (4, 4), 3, n_hypotheses=n_hypotheses)
     network, x = Autoencoder(architecture, torch.Generator()), torch.randn(3, *shape)
-    view = VIEWS["PixelView"](shape=shape)
-    view.scaler = Scaler(torch.zeros(2), torch.ones(2))
-    view.adopt(network)
+    error = ImageError(halves=True, relative=0.75, variance_floor=0.05)
+    maps = error.maps(x, Affine(mean=torch.zeros(2), weight=torch.ones(2)), error.fold(network))
     contrast = (F.avg_pool2d(x, 2, ceil_mode=True).var((2, 3), correction=0).mean(1) + 0.05) ** 0.75
-    residuals = [F.avg_pool2d(x - r, 2, ceil_mode=True) for r in network(x).reconstructions]
-    assert_close(
-        view.pool(view(x)) * contrast, torch.stack(residuals).square().mean((2, 3, 4)).amin(0)
-    )
+    for errors, reconstruction in zip(maps, network(x).reconstructions, strict=True):
+        residual = F.avg_pool2d(x - reconstruction, 2, ceil_mode=True)
+        assert_close(errors.mean((1, 2)) * contrast, residual.square().mean((1, 2, 3)))
 
 
 @seeded

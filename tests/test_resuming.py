@@ -80,7 +80,7 @@ def test_a_resumed_fit_does_not_screen_again(table, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Epochs, "disaster", interrupt)
         detector.set_params(checkpoint_dir=tmp_path).fit(table)
-    monkeypatch.delattr("skad.training._trainer.Trainer.without_suspects")
+    monkeypatch.delattr("skad.training._trainer.Trainer.untrained")
     assert_array_equal(detector.fit(table).anomaly_score(table), expected)
 
 
@@ -113,17 +113,24 @@ def test_a_finished_fit_gives_its_result_again_and_a_diverged_one_its_error(tabl
             SparseCAEDetector(sparsity=0, max_epochs=4, lr=100, checkpoint_dir=tmp_path).fit(table)
 
 
-def test_schedules_that_differ_only_in_a_function_share_no_checkpoint(table, tmp_path):
-    def decay(rate):
-        return lambda epoch: rate**epoch
+def halving(epoch):
+    return 0.5**epoch
 
-    functions = [
-        decay(0.5),
-        decay(0.6),
-        lambda epoch: 0.7**epoch,
-        lambda epoch: 0.8**epoch,
-    ]
-    for function in functions:
-        schedule = LRScheduler("LambdaLR", lr_lambda=function)
-        detector = VAEDetector(max_epochs=2, lr=0.01, callbacks=[schedule], checkpoint_dir=tmp_path)
-        assert detector.fit(table).history_[-1, "event_lr"] == 0.01 * function(1)
+
+def slow_decay(epoch):
+    return 0.9**epoch
+
+
+@pytest.mark.filterwarnings("ignore:A callback holds")
+def test_schedules_that_differ_only_in_a_function_share_no_checkpoint(table, tmp_path):
+    def fit_with(function):
+        Epochs.seen.clear()
+        callbacks = [LRScheduler("LambdaLR", lr_lambda=function), Epochs()]
+        detector = VAEDetector(max_epochs=2, lr=0.01, callbacks=callbacks, checkpoint_dir=tmp_path)
+        return detector.fit(table).history_[-1, "event_lr"]
+
+    for function in (halving, slow_decay, lambda epoch: 0.7**epoch, lambda epoch: 0.8**epoch):
+        assert fit_with(function) == 0.01 * function(1)
+    assert (fit_with(halving), Epochs.seen) == (0.005, set())  # it has nothing left to do
+    with pytest.warns(UserWarning, match="cannot be resumed"):
+        fit_with(lambda epoch: 0.7**epoch)

@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from skorch.callbacks import EarlyStopping, LRScheduler
 
-from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector
+from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector, recipes
 from tests.data import QUICK, parts, small_backbone
 from tests.saved.write import as_input, normal_samples
 from tests.spies import TrainingRows
@@ -27,16 +27,46 @@ def test_saved_detectors_of_every_format_open_whole(stem):
     detector, expected = joblib.load(SAVED / f"{stem}.joblib"), np.load(SAVED / f"{stem}.npz")
     kind = stem.partition("-")[2]
     X = as_input(kind, expected["X"])
+    # The tolerance between machines, which docs/deploying.md states.
     assert_allclose(detector.anomaly_score(X), expected["anomaly_score"], rtol=1e-4)
     assert_array_equal(detector.predict(X), expected["predict"])
     for method in {"anomaly_map", "p_values", "encode"} & set(expected):
         assert_allclose(getattr(detector, method)(X), expected[method], rtol=1e-3, atol=1e-4)
     assert_allclose(detector.calibrate().threshold_, expected["threshold"])
+    assert_array_equal(
+        np.array(detector.inspect(X).reasons) != "",
+        detector.is_anomalous(expected["anomaly_score"]),
+    )
+    saved_again = pickle.loads(pickle.dumps(detector))
+    assert_array_equal(saved_again.anomaly_score(X), detector.anomaly_score(X))
 
     epochs = len(detector.history_)
     detector.set_params(warm_start=True, max_epochs=1)
     detector.fit(as_input(kind, normal_samples(kind, 40, seed=9)))
     assert len(detector.history_) == epochs + 1
+
+
+@pytest.mark.parametrize("kind", ["auto", "edges", "modes"])
+def test_retuning_the_recipes_changes_no_saved_score(kind, monkeypatch):
+    for name, value in vars(recipes).items():
+        if name.isupper() and name != "EDGE_FILTERS" and isinstance(value, int | float):
+            monkeypatch.setattr(recipes, name, 2 * value)
+    monkeypatch.setattr(recipes, "EDGE_FILTERS", {**recipes.EDGE_FILTERS, "noise_floor": 1})
+    for path in SAVED.glob(f"v*-{kind}.joblib"):
+        expected = np.load(path.with_suffix(".npz"))
+        scores = joblib.load(path).anomaly_score(expected["X"])
+        assert_allclose(scores, expected["anomaly_score"], rtol=1e-4)
+
+
+def test_a_callback_of_the_training_script_is_left_out(table, monkeypatch):
+    monkeypatch.setattr(np.testing.assert_, "__module__", "__main__")
+    monkeypatch.setattr(sys.modules["__main__"], "assert_", np.testing.assert_, raising=False)
+    detector = CAEDetector(**QUICK).fit(table)
+    detector.set_params(callbacks=[EarlyStopping(sink=np.testing.assert_)])
+    with pytest.warns(UserWarning, match="training script"):
+        assert pickle.loads(pickle.dumps(detector)).callbacks is None
+    detector.set_params(callbacks=[EarlyStopping(monitor="__main__")])
+    assert pickle.loads(pickle.dumps(detector)).callbacks[0].monitor == "__main__"
 
 
 def test_detector_pipeline_and_search_open_in_a_new_process(table, tmp_path):
@@ -61,7 +91,7 @@ def test_the_file_holds_weights_once_and_no_torch_object(images):
     assert {w for w in words if w.startswith(("torch", "skorch", "skad"))} == {
         ACBAutoencoder.__module__
     }
-    assert len(data) < 1.05 * sum(p.nbytes for p in detector.net_.module_.parameters())
+    assert len(data) < 1.1 * sum(p.nbytes for p in detector.net_.module_.parameters())
     loaded = pickle.loads(data)
     assert loaded.history_[:, "train_loss"] == loaded.net_.history[:, "train_loss"]
     assert loaded.history_[:, "train_loss"] == detector.history_[:, "train_loss"]

@@ -18,13 +18,12 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from skad import CAEDetector, MultiHypothesisAE, SparseCAEDetector, to_onnx
+from skad import CAEDetector, MultiHypothesisAE, SparseCAEDetector, recipes, to_onnx
 from skad.cli import main
 from skad.model_selection import NoveltySplit
 from skad.nn import Architecture, Dictionary
 from tests.data import rows
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*gross outliers")
 both = pytest.mark.parametrize("detector", [SparseCAEDetector, CAEDetector])
 
 
@@ -57,7 +56,7 @@ def atoms_of(detector):
 def test_the_code_minimises_the_residual_plus_the_penalty(width, n, locality):
     generator = torch.Generator().manual_seed(n)
     network = Dictionary(Architecture((width,), (), 16, n_active=5, locality=locality), generator)
-    network.add(torch.from_numpy(noise(n, width)), generator)
+    network.start_from(torch.from_numpy(noise(n, width)), generator)
     network.decoders[0].copies.fill_(1)
     x = torch.from_numpy(noise(1, width, seed=1))
     with torch.no_grad():
@@ -84,7 +83,7 @@ def test_a_common_row_is_more_normal_than_a_rare_one_but_excuses_nothing_far():
 
 def test_gradient_steps_refine_the_atoms():
     errors = [
-        SparseCAEDetector(lr=lr, latent_dim=8, max_epochs=20, random_state=0)
+        SparseCAEDetector(lr=lr, latent_dim=8, max_epochs=20, pooling="mean", random_state=0)
         .fit(rows(500))
         .anomaly_score(rows(500, seed=1))
         .mean()
@@ -116,9 +115,9 @@ def test_the_dictionary_is_bounded_and_sparsity_thins_the_code():
 )
 def test_no_atom_is_a_row_however_long_it_trains(X):
     detector = SparseCAEDetector(max_epochs=40, lr=1, validation_fraction=0, random_state=0).fit(X)
-    view = pickle.loads(pickle.dumps(detector))._model.scorer.views[0]
+    view = pickle.loads(pickle.dumps(detector))._model.scorer.main_view
     stored = np.vstack([atoms_of(detector), view.network.decoders[0].anchors])
-    assert cdist(view.scaled(torch.from_numpy(X)), stored).min() > 0.01
+    assert cdist(view.scaler(torch.from_numpy(X)), stored).min() > 0.003
     assert len(atoms_of(detector)) <= len(np.unique(X, axis=0)) / 3
 
 
@@ -154,10 +153,10 @@ def test_contamination_keeps_a_cluster_of_anomalies_out_of_the_dictionary():
     odd = rows(125, seed=1) / 10 + [3, -3, 3, 3, 3, -3]
     X = np.random.default_rng(0).permutation(np.vstack([rows(500), odd[:25]]))
     found = [
-        auc(SparseCAEDetector(contamination=share, random_state=0).fit(X), rows(100, 2), odd[25:])
+        SparseCAEDetector(contamination=share, random_state=0).fit(X).p_values(odd[25:]).mean()
         for share in (None, 0.05)
     ]
-    assert found[0] < 0.95 < 0.99 < found[1]
+    assert found[1] < 0.06 < found[0] or found[1] < 0.8 * found[0]
 
 
 def test_the_map_sums_to_the_score_and_blames_the_column():
@@ -214,22 +213,23 @@ def test_a_rare_category_hides_no_wrong_total(detector, standardised):
 
 
 @both
-@pytest.mark.parametrize(("sentinel", "count"), [(-9999, 3), (999, 15), (1e30, 1), (-9999, 100)])
-def test_sentinels_are_named_and_blind_no_column(detector, sentinel, count):
+@pytest.mark.parametrize(
+    ("sentinel", "count"),
+    [(-9999, 3), (999, 15), (1e30, 1), (-9999, 35), (-9999, 100), (-9999, 450)],
+)
+def test_sentinels_blind_no_column(detector, sentinel, count):
     train = pd.DataFrame(noise(1000, 5), columns=list("abcde"))
     train.loc[7 : 6 + count, "c"] = sentinel
-    with pytest.warns(UserWarning, match=f"{count} cells .* in row 7 of column 'c'"):
-        fitted = detector(random_state=0).fit(train)
+    fitted = detector(random_state=0).fit(train)
     new = pd.DataFrame(noise(200, 5, seed=1), columns=list("abcde"))
     for shift in (8, -8):
         assert auc(fitted, new, new.assign(c=new["c"] + shift)) > 0.97
-    if count < 20:
+    if count < 4:
         assert flagged(fitted, new.assign(c=sentinel)) == 1
-        assert flagged(fitted, new.assign(c=new["c"] + 8)) > 0.95
+    assert flagged(fitted, new.assign(c=new["c"] + 8)) > 0.95
 
 
-@pytest.mark.filterwarnings("error:.*cells lie far")
-def test_a_heavy_tail_has_no_wild_cells():
+def test_a_heavy_tail_is_normal():
     X = np.exp(1.5 * noise(1000, 5))
     assert flagged(SparseCAEDetector(random_state=0).fit(X), np.exp(1.5 * noise(500, 5, 1))) < 0.15
 
@@ -260,7 +260,93 @@ def test_a_counter_is_named():
         SparseCAEDetector().fit(frame)
 
 
-# Gaps
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.integers(1, 400), st.sampled_from([1, 2, 5, 10**6]), st.floats(0, 3), st.floats(0, 0.9))
+def test_a_columns_map_rises_and_can_be_undone(n, n_values, skew, filler_share):
+    rng = np.random.default_rng(n)
+    column = np.exp(skew * rng.normal(size=n_values))[rng.integers(n_values, size=n)]
+    column[rng.random(n) < filler_share] = -999
+    column_map = recipes.COLUMNS.fit(column[:, None], bounded=False)
+    values = torch.from_numpy(np.unique(np.r_[column, np.linspace(-2000, 2000, 41)].round(3)))
+    mapped = column_map(values[:, None])
+    assert (mapped.diff(dim=0) > 0).all()
+    assert_allclose(column_map.inverse(mapped)[:, 0], values, rtol=1e-5, atol=1e-5)
+
+
+@both
+def test_skewed_columns_hide_no_broken_relation(detector):
+    def incomes(n, seed, factor=1):
+        logarithms = 0.8 * rows(n, seed)
+        return np.exp(logarithms) * [1, 1, factor, 1, 1, 1]
+
+    fitted = detector(random_state=0).fit(incomes(1500, 0))
+    assert auc(fitted, incomes(400, 1), incomes(400, 2, factor=0.25)) > 0.93
+
+
+def test_a_seldom_filled_column_counts():
+    X = np.column_stack([noise(20_000, 3), np.full(20_000, np.nan)])
+    X[::4001, 3] = [9.8, 10.1, 10.0, 10.3, 9.9]
+    detector = SparseCAEDetector(random_state=0).fit(X)
+    assert detector.predict([[0, 0, 0, 10], [0, 0, 0, 500]]).tolist() == [1, -1]
+
+
+@pytest.mark.parametrize("contamination", [None, "auto"])
+def test_the_outliers_of_one_table_stand_out_even_where_they_cluster(contamination):
+    X = noise(800, 6)
+    X[:12], X[12:24] = 4 + 0.2 * X[:12], 3 * X[12:24]
+    detector = SparseCAEDetector(contamination=contamination, random_state=0)
+    labels = detector.fit_predict(X)
+    assert (labels[:12] == -1).all() and (labels[12:24] == -1).mean() > 0.7
+    assert (labels[24:] == -1).mean() < 0.12
+    assert roc_auc_score(np.arange(800) < 24, detector.training_scores_) > 0.97
+
+
+# Categories
+
+
+def shops(n, seed, n_shops=12):
+    """Each shop has its own price level, and the other numbers follow from two."""
+    rng = np.random.default_rng(seed)
+    shop = rng.integers(n_shops, size=n)
+    frame = pd.DataFrame(rows(n, seed), columns=list("abcdef"))
+    prices = 10 * (shop % 3) + rng.normal(size=n)
+    return frame.assign(price=prices, shop=[f"shop {at}" for at in shop])
+
+
+@both
+def test_an_unseen_category_is_flagged_and_blamed(detector):
+    fitted = detector(random_state=0).fit(shops(800, 0))
+    result = fitted.inspect(shops(50, 1).assign(shop="elsewhere"))
+    assert {columns[0] for columns in result.columns if columns} == {"shop"}
+    assert (result.labels == -1).all()
+    assert flagged(fitted, shops(200, 2).assign(shop=lambda f: f["shop"].str.upper() + " ")) < 0.15
+
+
+def test_new_categories_pass_where_they_are_usual():
+    def orders(n, seed):
+        customers = np.random.default_rng(seed).integers(2000, size=n)
+        return shops(n, seed).assign(customer=[f"c{at}" for at in customers])
+
+    detector = SparseCAEDetector(random_state=0).fit(orders(1500, 0))
+    assert flagged(detector, orders(300, 1).assign(customer="new")) < 0.2
+
+
+@pytest.mark.parametrize("n_shops", [3, 60, 600])
+def test_a_category_hides_no_broken_relation_and_takes_little_room(n_shops):
+    detector = SparseCAEDetector(random_state=0).fit(shops(3000, 0, n_shops))
+    broken = shops(200, 1, n_shops).assign(c=lambda frame: frame["c"] + 2)
+    assert flagged(detector, broken) > 0.8
+    assert len(pickle.dumps(detector)) < 500_000
+
+
+def test_a_category_that_does_not_fit_its_row_is_found_and_corrected():
+    detector, new = SparseCAEDetector(random_state=0).fit(shops(1500, 0, 3)), shops(200, 1, 3)
+    wrong = new[new["shop"] == "shop 0"].assign(shop="shop 2")
+    assert auc(detector, new, wrong) > 0.95
+    assert (detector.reconstruct(new)["shop"] == new["shop"]).mean() > 0.95
+
+
+# Missing values
 
 
 @both

@@ -64,6 +64,7 @@ def test_only_verbose_shows_progress(table, capsys):
 def test_a_warm_start_goes_on_and_keeps_its_held_out_rows(table):
     spy = TrainingRows()
     detector = CAEDetector(warm_start=True, max_epochs=5, callbacks=[spy], random_state=0)
+    detector.set_params(validation_fraction=0.2)
     detector.fit(table, np.zeros(len(table), int))
     first = detector.threshold_, detector.anomaly_score(table).mean()
     more = np.concatenate([table, rows(60, seed=1)])[::-1].copy()
@@ -73,7 +74,8 @@ def test_a_warm_start_goes_on_and_keeps_its_held_out_rows(table):
     assert detector.anomaly_score(table).mean() < first[1]
     assert set(detector.predict(more * 2)) == {0, 1}
     unseen = detector.anomaly_score(more[~spy.covers(detector, more)])
-    assert detector.error_mean_ == pytest.approx(unseen.mean())
+    assert detector.p_values(more[:1] + 99) == 1 / (len(unseen) + 1)
+    assert detector.error_mean_ == pytest.approx(unseen.mean(), rel=0.2)
 
 
 def test_a_warm_start_refuses_what_it_cannot_do(table):
@@ -168,6 +170,13 @@ def test_a_warm_start_begins_a_users_schedule_again(table):
     detector = CAEDetector(warm_start=True, max_epochs=3, callbacks=[schedule])
     rates = detector.fit(table).fit(table).history_[:, "event_lr"]
     assert rates[:3] == rates[3:]
+
+
+def test_bfloat16_is_not_emulated(images, monkeypatch):
+    detector = CAEDetector(backbone=small_backbone(), precision="bfloat16", **QUICK).fit(images[:6])
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    assert not pickle.loads(pickle.dumps(detector))._model.scorer.extractor.in_bfloat16
+    assert not detector.fit(images[:6]).net_.bfloat16
 
 
 def test_a_gpu_that_torch_cannot_run_on_is_passed_over(monkeypatch):

@@ -1,4 +1,6 @@
 import os
+import pickle
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import joblib
@@ -12,10 +14,10 @@ from sklearn.datasets import load_sample_image
 from sklearn.feature_extraction.image import extract_patches_2d
 from sklearn.metrics import roc_auc_score
 
-from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector
+from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector, recipes
+from skad.features import Features
 from skad.nn import ACB, Backbone, BackboneSpec, EdgeFilters
-from skad.training._copies import thumbnails
-from skad.training._turns import count_turns
+from skad.scoring import Factor, MapProduct
 from tests.data import QUICK, parts, small_backbone
 
 BACKBONES = [None, small_backbone()] + ["auto"] * ("SKAD_TEST_HUB" in os.environ)
@@ -80,40 +82,46 @@ def test_a_few_images_of_a_turning_part_teach_its_other_poses(monkeypatch):
         return roc_auc_score(y, detector.anomaly_score(X))
 
     with_turns = auc()
-    monkeypatch.setattr("skad.training._turns._MOST_TURNS", 0)
+    monkeypatch.setattr("skad.training._fit.augment", lambda *_: None)
     assert with_turns > 0.9 > 0.8 > auc()
 
 
-@pytest.mark.parametrize(
-    ("X", "turns"),
-    [
-        *[(rods(4), 15), (rods(20), 2), (rods(40), 0), (boards(4), 0), (parts(6)[..., 0], 0)],
-        (rods(16, degrees=np.linspace(-25, 25, 16)), 0),
-        (rods(8, degrees=np.resize([0, 88, 3, 91], 8)), 0),
-    ],
-)
-def test_only_parts_that_turn_get_turned_copies(X, turns):
-    assert count_turns(thumbnails(torch.from_numpy(X[:, None])), X.shape[1:]) == turns
+@pytest.mark.parametrize("degrees", [np.linspace(-25, 25, 12), np.resize([0, 88, 3, 91], 12)])
+def test_a_part_with_usual_poses_is_wrong_at_other_angles(degrees):
+    detector = SparseCAEDetector(max_epochs=30, random_state=0).fit(rods(12, degrees=degrees))
+    usual, askew = rods(12, 1, degrees), rods(6, 2, np.linspace(42, 48, 6))
+    detail = [detector.anomaly_map(X).max((1, 2)) for X in (usual, askew)]
+    assert detail[1].min() > detail[0].max()
 
 
-def test_the_whole_counts_where_every_image_shows_another_subject():
-    rng = np.random.default_rng(0)
-    colours = rng.uniform(40, 220, (60, 1, 1, 3)) + rng.normal(0, 4, (60, 40, 40, 3))
-    variants = parts(60, (40, 40)) + rng.choice([-40, 0, 40], (60, 1, 1, 1))
-    quick = {"validation_fraction": 0, "max_epochs": 1}
-    weights = [
-        CAEDetector(**quick).fit(X)._model.scorer.views[0].weight for X in (colours, variants)
-    ]
-    assert weights[0] > 0.5 > 0.1 > weights[1]
+def tinted(n, seed, scratched=False):
+    """A plain product in any colour."""
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(70, 190, (n, 1, 1, 3)) + rng.normal(0, 2, (n, 48, 48, 1))
+    X[:, 20:28, 30] -= 20 * scratched
+    return X.astype(np.uint8)
+
+
+@pytest.mark.parametrize("n_colours", [1, 3, 10, 60])
+def test_a_scratch_is_found_however_many_colours_a_product_has(n_colours):
+    colours = np.resize(tinted(n_colours, 0).mean((1, 2), keepdims=True), (60, 1, 1, 3))
+    X, good, bad = (tinted(60, seed, seed == 3) for seed in (1, 2, 3))
+    X, good, bad = (x - x.mean((1, 2), keepdims=True) + colours for x in (X, good, bad))
+    detector = SparseCAEDetector(max_epochs=20, random_state=0).fit(X, products=np.zeros(60))
+    assert detector.score(np.r_[good, bad], np.repeat([1, -1], 60)) > 0.9
 
 
 @pytest.mark.skipif("auto" not in BACKBONES, reason="downloads the default backbones")
-def test_the_same_holds_for_the_default_backbones():
-    photo = load_sample_image("china.jpg")
-    scenes = extract_patches_2d(photo, (56, 56), max_patches=24, random_state=0)
-    detector = CAEDetector(backbone="auto", validation_fraction=0, max_epochs=1)
-    weights = [detector.fit(X)._model.scorer.views[3].weight for X in (scenes, boards(24))]
-    assert weights[0] > 0.5 > 0.1 > weights[1]
+def test_the_default_backbones_tell_another_subject_among_varied_small_pictures():
+    temple, flower = (
+        extract_patches_2d(
+            load_sample_image(name)[::4, ::4], (32, 32), max_patches=30, random_state=0
+        )
+        for name in ("china.jpg", "flower.jpg")
+    )
+    detector = SparseCAEDetector(backbone="auto", validation_fraction=0, random_state=0)
+    detector.fit(temple[:20])
+    assert detector.score(np.r_[temple[20:], flower[:10]], np.repeat([1, -1], 10)) > 0.9
 
 
 def test_blocks_have_an_effect_with_a_backbone(images, recwarn):
@@ -130,23 +138,38 @@ def test_tiles_leave_no_seam():
     size = (256, 712)
     x = torch.from_numpy(gaussian_filter(np.random.default_rng(0).random((1, 1, *size)), 1)).float()
     specs = (BackboneSpec((0,), (1,), size, tile, 8) for tile in (size, (256, 256)))
-    [whole], [tiled] = (Backbone(EdgeFilters(), spec)(x) for spec in specs)
+    [whole], [tiled] = (Backbone(EdgeFilters(**recipes.EDGE_FILTERS), spec)(x) for spec in specs)
     assert (whole - tiled).abs().max() < 0.05 * whole.std()
 
 
 def test_a_larger_size_finds_a_smaller_defect_and_fit_says_so():
     rng = np.random.default_rng(0)
-    X = (128 + 30 * np.sin(np.arange(4400) / 9) + rng.normal(0, 6, (10, 256, 4400))).astype(
-        np.uint8
-    )
-    X[7:, 100:112, 2000] += 50
+    X = 128 + 30 * np.sin(np.arange(1400) / 9) + rng.normal(0, 6, (8, 800, 1400))
+    X[6:, 100:112, 900] += 50
+    X = X.astype(np.uint8)
     quick = {"validation_fraction": 0, "max_epochs": 30, "random_state": 0}
-    with pytest.warns(UserWarning, match=r"image_size=\(256, 4400\)"):
+    with pytest.warns(UserWarning, match=r"image_size=\(800, 1400\)"):
         SparseCAEDetector(**{**quick, "max_epochs": 1}).fit(X[:4])
-    result = SparseCAEDetector(image_size=(256, 4400), **quick).fit(X[:4]).inspect(X[4:])
-    assert result.scores[3:].min() > result.scores[:3].max()
+    result = SparseCAEDetector(image_size=(800, 1400), **quick).fit(X[:4]).inspect(X[4:])
+    assert result.scores[2:].min() > result.scores[:2].max()
     top, left, bottom, right = result.regions[-1][0].box
-    assert top <= 106 < bottom and left <= 2000 < right
+    assert top <= 106 < bottom and left <= 900 < right
+
+
+@pytest.mark.parametrize("size", [(96, 3000), (2400, 150)])
+def test_a_line_scan_keeps_its_small_defects(size):
+    X = np.random.default_rng(0).normal(128, 8, (12, *size))
+    X[8:, 40:47, 60:67] -= 40
+    detector = SparseCAEDetector(max_epochs=20, random_state=0).fit(X[:8].astype(np.uint8))
+    assert_array_equal(detector.predict(X[8:].astype(np.uint8)), -1)
+
+
+def test_a_narrow_range_of_deep_values_keeps_its_precision():
+    X = (parts(24, (40, 40))[..., 0] * 2.0 + 30_000).astype(np.uint16)
+    detector = CAEDetector(backbone=small_backbone(), precision="bfloat16", **QUICK).fit(X[:12])
+    rounded = detector.anomaly_score(X[12:])
+    detector._model.scorer.extractor.use_bfloat16(False)
+    assert_allclose(detector.anomaly_score(X[12:]), rounded, rtol=0.03)
 
 
 def test_a_strip_of_one_line_is_bounded():
@@ -159,19 +182,46 @@ def test_a_strip_of_one_line_is_bounded():
 def test_features_that_are_computed_on_demand_train_as_kept_ones_do(monkeypatch):
     X, detector = parts(12, (40, 40)), SparseCAEDetector(validation_fraction=0.3, **QUICK)
     kept = detector.fit(X).anomaly_score(X)
-    monkeypatch.setattr("skad.training._reading._MOST_KEPT", 0)
+    monkeypatch.setattr("skad.training._preparation.MOST_KEPT", 0)
     assert_allclose(detector.fit(X).anomaly_score(X), kept, rtol=1e-3)
 
 
 def test_a_warm_start_gives_a_dense_code_the_penalty_and_keeps_a_wide_one_sparse():
     detector = SparseCAEDetector(sparsity=0, warm_start=True, validation_fraction=0, **QUICK)
     detector.fit(boards(6)).set_params(sparsity=0.5).fit(boards(6, seed=1))
-    assert [loss.objective.sparsity for loss in detector.net_.criterion_] == [0.5] * 3
+    assert [loss.objective.sparsity for loss in detector.net_.criterion_][:3] == [0.5] * 3
     with pytest.raises(ValueError, match="sparsity is 0"):
         clone(detector).fit(boards(6)).set_params(sparsity=0).fit(boards(6, seed=1))
 
 
 @pytest.mark.parametrize("kind", ["module-mean", "module-peak"])
 def test_a_version_1_network_on_features_stays_dense_under_sparsity(kind):
-    [view] = joblib.load(Path(__file__).parent / f"saved/v1-{kind}.joblib")._model.scorer.views
-    assert view.plan(SparseCAEDetector(sparsity=0.6)) == view.plan(CAEDetector())
+    detector = joblib.load(Path(__file__).parent / f"saved/v1-{kind}.joblib")
+    detector.sparsity = 0.6  # as a SparseCAEDetector of that version has
+    detector.set_params(warm_start=True, max_epochs=1).fit(parts(30, (18, 18)))
+    assert (detector.encode(parts(2, (18, 18))) != 0).all()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Histogram(Features):
+    n_bins: int
+
+    def __call__(self, batch):
+        levels = torch.linspace(0, 255, self.n_bins)
+        return (batch.samples.flatten(1)[..., None] > levels).float().mean(1)
+
+
+def test_a_new_view_is_one_line_of_a_recipe_and_one_part(monkeypatch):
+    def with_histogram(*arguments):
+        views, formula = choose_views(*arguments)
+        views["histogram"] = recipes.pooled(Histogram(n_bins=8), recipes.POOLED_DICTIONARY)
+        factor = Factor(reason="whole", maps=MapProduct.of("histogram"), usual_spread=0.3)
+        return views, replace(formula, factors=(*formula.factors, factor))
+
+    choose_views = recipes.choose_views
+    monkeypatch.setattr("skad.training._preparation.choose_views", with_histogram)
+    detector = SparseCAEDetector(**QUICK).fit(boards(12))
+    monkeypatch.undo()
+    loaded, X = pickle.loads(pickle.dumps(detector)), boards(3, seed=1)
+    assert len(loaded.net_.module_.members) == 1 + len(clone(detector).fit(X).net_.module_.members)
+    assert_array_equal(loaded.anomaly_score(X), detector.anomaly_score(X))

@@ -8,8 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from skad.cli._files import Item
-from skad.detectors import AutoencoderDetector, Region
-from skad.detectors._inspection import examine, inspect_maps, own_sizes, resize_maps
+from skad.detectors import (
+    AutoencoderDetector,
+    Region,
+    examine,
+    inspect_maps,
+    own_sizes,
+    resize_maps,
+)
 from skad.inputs import Pictures, Samples, UnreadableImageError, read_header, samples_in
 from skad.scoring import Measurements
 from skad.training import Model

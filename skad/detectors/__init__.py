@@ -4,7 +4,14 @@ from skad._parameters import Parameters
 from skad.detectors._acb_autoencoder import ACBAutoencoder
 from skad.detectors._base import AutoencoderDetector
 from skad.detectors._cae_detector import CAEDetector
-from skad.detectors._inspection import Inspection, Region
+from skad.detectors._inspection import (
+    Inspection,
+    Region,
+    examine,
+    inspect_maps,
+    own_sizes,
+    resize_maps,
+)
 from skad.detectors._multi_hypothesis_ae import MultiHypothesisAE
 from skad.detectors._sparse_cae_detector import SparseCAEDetector
 from skad.detectors._vae_detector import VAEDetector
@@ -23,4 +30,8 @@ __all__ = [
     "Region",
     "SparseCAEDetector",
     "VAEDetector",
+    "examine",
+    "inspect_maps",
+    "own_sizes",
+    "resize_maps",
 ]

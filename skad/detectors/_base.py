@@ -148,6 +148,8 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Hooks):
         anomalies = sample_frames(source, np.flatnonzero(~is_normal))
         labels = labels_of_rows(source, normal, groups, products, reviewed)
         used_anomalies = anomalies if self.use_anomalies else anomalies[:0]
+        if self.use_anomalies and not len(anomalies):
+            warn("use_anomalies has no effect, since y marks no row as an anomaly.")
 
         outcome = fit_model(self, source, normal, used_anomalies, labels, earlier)
 

@@ -80,7 +80,7 @@ class Inspection:
 
 def examine(model: Model, samples: Samples, verbose: int) -> Measurements:
     """The measurements of `samples`, with heat maps on the views' own grid."""
-    found = Measurements.concatenate(list(model.run(model.scorer.examine, samples, verbose)))
+    found = Measurements.concatenate(model.run(model.scorer.examine, samples, verbose))
     return found._replace(heat=model.formula.heat_maps(found))
 
 

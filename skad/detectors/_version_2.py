@@ -81,14 +81,14 @@ _SETTINGS = {
     "valleys": (),
     "gap_power": 1.0,
 }
-_ARCHITECTURE = {
+_ARCHITECTURE: Saved = {
     "patch": 4,
     "negative_slope": 0.2,
     "n_code_atoms": 256,
     "repeat_reach": 4.0,
     "far_share": 0.0,
 }
-_TILES = {"overlap": 0.2, "fade_power": 4.0}
+_TILES: Saved = {"overlap": 0.2, "fade_power": 4.0}
 _EDGE_FILTERS = {
     "kernels": (
         (-0.7, 0, 0, 0, 0, 0, 0, 0, 0.7),

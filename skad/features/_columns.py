@@ -10,6 +10,9 @@ from torch import Tensor
 
 from skad._parts import Part
 
+_MANY_ROWS = 512  # from which a call of NumPy for each column is faster than one of torch
+_FAR = 1e4  # beyond what any number becomes, once it grows like a logarithm
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ColumnMap(Part):
@@ -34,7 +37,12 @@ class ColumnMap(Part):
 
     def __call__(self, rows: Tensor) -> Tensor:
         x = self.standardise(rows)
-        return x if self.knots is None else _along(x, *self.segments)
+        if self.knots is None:
+            return x
+        if torch.compiler.is_exporting() or not x.is_cpu or len(x) < _MANY_ROWS:
+            return _along(x, *self.segments)
+        lines = zip(x.numpy().T, *self._long_lines, strict=True)
+        return torch.from_numpy(np.array([np.interp(*line) for line in lines]).T)
 
     def standardise(self, rows: Tensor) -> Tensor:
         """The map without its knots."""
@@ -60,6 +68,15 @@ class ColumnMap(Part):
         """Where the segments meet, and their slopes and intercepts."""
         assert self.knots is not None and self.heights is not None
         return _segments(self.knots, self.heights)
+
+    @functools.cached_property
+    def _long_lines(self) -> tuple[np.ndarray, np.ndarray]:
+        """The knots and their heights, with a far one at each end, where `np.interp` stops."""
+        assert self.knots is not None and self.heights is not None
+        ends = torch.stack([self.knots[:, 0] - _FAR, self.knots[:, -1] + _FAR])
+        low, high = _along(ends, *self.segments)
+        knots = torch.column_stack([ends[0], self.knots, ends[1]])
+        return knots.numpy(), torch.column_stack([low, self.heights, high]).numpy()
 
 
 def _segments(knots: Tensor, heights: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -97,11 +97,14 @@ class RowSampling(Sampling):
     ----------
     most_rows : int, optional
         In an epoch.
+    limit : float
+        A scaled value beyond this counts as missing, so that a few cells of -9999 teach nothing.
     n_neighbours, n_donors : int
         How many rows fill a missing value, and among how many they are sought.
     """
 
     most_rows: int | None
+    limit: float = math.inf
     n_neighbours: int = 3
     n_donors: int = 512
 
@@ -133,7 +136,8 @@ class _Imputed:
         return torch.from_numpy(self._imputer.transform(x.numpy()))
 
     def _scaled(self, rows: Rows) -> Tensor:
-        return self.scaler(self.data.samples.read(rows).to(self.data.device)).cpu()
+        x = self.scaler(self.data.samples.read(rows).to(self.data.device)).cpu()
+        return x.masked_fill(x.abs() > self.sampling.limit, torch.nan)
 
     @functools.cached_property
     def _imputer(self) -> KNNImputer:

@@ -4,7 +4,6 @@ import functools
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -209,7 +208,7 @@ class Standardisation(Scaling):
             return Affine.onto_unit_range(rows.amin(0), rows.amax(0))
         variances = rows.var(0, correction=0)
         variances = variances + variances.mean() * self.prior_samples / len(rows)
-        variances = torch.where(variances > np.finfo(np.float32).tiny, variances, 1)
+        variances = torch.where(variances > torch.finfo(torch.float32).tiny, variances, 1)
         return Affine(mean=rows.mean(0).float(), weight=variances.rsqrt().float())
 
 

@@ -136,7 +136,10 @@ def _has_fractions(image: Tensor) -> bool:
 
 def _extremes(images: Tensor) -> tuple[Tensor, Tensor]:
     flat = images.permute(0, 2, 3, 1).flatten(1)
-    lows, highs = flat.amin(1).float(), flat.amax(1).float()
+    if flat.dtype == torch.uint8:  # which NumPy compares many times faster
+        lows, highs = (torch.from_numpy(f(flat.numpy(), axis=1)).float() for f in (np.min, np.max))
+    else:
+        lows, highs = flat.amin(1).float(), flat.amax(1).float()
     if not math.isfinite(lows.min() + highs.max()):
         raise ValueError("Input X contains NaN, infinity or a value too large for float32.")
     return lows, highs

@@ -2,7 +2,7 @@
 
 from skad.scoring._combination import Combination, Combining
 from skad.scoring._errors import Error, ImageError, PositionError
-from skad.scoring._factors import Factor, MapProduct, Reason
+from skad.scoring._factors import Alignment, ColourVariety, Factor, MapProduct, Reason
 from skad.scoring._known import Clues, KnownAnomalies, PeakClues, RowClues, WholeClues
 from skad.scoring._one_row import OneRowScorer
 from skad.scoring._pooling import Mean, MeanAbsolute, Peak, Pooling
@@ -16,7 +16,9 @@ from skad.scoring._thresholds import Rule, Threshold, without_outliers
 from skad.scoring._view import Normalisation, View, ViewRecipe
 
 __all__ = [
+    "Alignment",
     "Clues",
+    "ColourVariety",
     "Combination",
     "Combining",
     "Drift",

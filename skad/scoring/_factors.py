@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Self
 
+import torch
 from torch import Tensor
 
 from skad._parts import Part
@@ -44,6 +45,63 @@ class MapProduct(Part):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Relevance(Part):
+    """How much a factor counts on some training images, as a smooth function of them."""
+
+    def __call__(self, features: TrainingSet, images: TrainingSet) -> float:
+        """From the `features` of the factor's view, and from the `images` themselves."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Alignment(Relevance):
+    """The square of the share of the features' variance that the position explains, or of `least`.
+
+    Loose parts and textures have no layout.
+    """
+
+    least: float
+    n_images: int
+
+    def __call__(self, features: TrainingSet, images: TrainingSet) -> float:
+        grids = features.sample(self.n_images).float()
+        unexplained = grids.var(0).mean() / (grids.var((0, 2, 3)).mean() + 1e-30)
+        return float((1 - unexplained).nan_to_num().clamp(self.least, 1)) ** 2
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ColourVariety(Relevance):
+    """Rises from `least` to 1 as the images' colours differ, as those of living things do.
+
+    New details are normal in such subjects, so the whole tells more. The variety is the squared
+    distance from an image's mean colour to the nearest other's, over the variance within images.
+    A few variants, or a change of brightness alone, therefore count for nothing.
+
+    Parameters
+    ----------
+    least : float
+    halved_at : float
+        The variety at which it is halfway.
+    n_images : int
+    """
+
+    least: float
+    halved_at: float
+    n_images: int
+
+    def __call__(self, features: TrainingSet, images: TrainingSet) -> float:
+        count = min(len(images), self.n_images)
+        pixels = images.positions(1024 * count, count).double().unflatten(0, (count, -1))
+        means = pixels.mean(1)
+        nearest = torch.cdist(means, means).fill_diagonal_(math.inf).amin(1).median().square()
+        within = pixels.var(1, correction=0).sum(1).mean() + 1e-30
+        # Among few images, the nearest one is further away.
+        variety = float((nearest / within).nan_to_num(0, 0)) * count / self.n_images
+        share = variety**2 / (variety**2 + self.halved_at**2)
+        return self.least + (1 - self.least) * share
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Factor(Part):
     """One of the errors that a score combines.
 
@@ -57,30 +115,20 @@ class Factor(Part):
         Beside the other factors.
     usual_spread : float, optional
         The standard deviation of its logarithm on most data, which a few samples cannot overrule.
-    least_alignment : float, optional
-        If given, its weight is multiplied by the square of the share of its features' variance
-        that the position explains, or of this if that is less. Loose parts and textures have no
-        layout.
+    relevance : Relevance, optional
+        What its weight is multiplied by.
     """
 
     reason: Reason
     maps: MapProduct
     weight: float = 1.0
     usual_spread: float | None = None
-    least_alignment: float | None = None
+    relevance: Relevance | None = None
 
     def __call__(
         self, maps: Mapping[str, Tensor], views: Mapping[str, View], inside: Tensor | None
     ) -> Tensor:
         return views[self.maps.grid_view].parts.pooling(self.maps(maps), inside)
-
-    def relevance(self, data: TrainingSet) -> float:
-        """The share of its weight that it deserves on the features of its `grid_view`."""
-        if self.least_alignment is None:
-            return 1.0
-        grids = data.sample(128).float()
-        unexplained = grids.var(0).mean() / (grids.var((0, 2, 3)).mean() + 1e-30)
-        return float((1 - unexplained).nan_to_num().clamp(self.least_alignment, 1)) ** 2
 
 
 def spread_over_positions(view: View, features: Tensor, batch: Extracted, errors: Tensor) -> Tensor:

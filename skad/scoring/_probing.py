@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.special import expit
 from torch import Tensor
 
-from skad.scoring._known import KnownAnomalies, Probe
+from skad.scoring._known import Clues, KnownAnomalies, Probe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +122,9 @@ class Probing:
         The power of a probe that a single example gets, in spreads of the normal scores.
     trust_prior : float
         How firmly the power is drawn towards that, against how the examples rank when left out.
+    novel_share, novel_rise : float
+        It allows for this many anomalies of new kinds for each known one, which score this many
+        spreads above the normal samples.
     """
 
     known: KnownAnomalies
@@ -129,6 +133,13 @@ class Probing:
     most_samples: int
     usual_trust: float
     trust_prior: float
+    novel_share: float
+    novel_rise: float
+
+    def of(self, fittings: dict[Clues, ProbeFitting]) -> "Probing":
+        """The same, with a probe for each of these clues."""
+        known = replace(self.known, clues=tuple(fittings))
+        return replace(self, known=known, fittings=tuple(fittings.values()))
 
     def fit(
         self,
@@ -210,16 +221,26 @@ class Probing:
 
     def _trusts(self, scores: np.ndarray, counted: np.ndarray, n_normal: int) -> tuple[float, ...]:
         """The powers under which the anomalies are likeliest to rank above the normal samples."""
-        normal = np.arange(n_normal)[:: n_normal // 500 + 1]
+        normal = np.arange(n_normal)[:: n_normal // 300 + 1]
         anomalies = np.arange(n_normal, len(scores))
         n_anomalies, anomalies = len(anomalies), anomalies[:: len(anomalies) // 200 + 1]
 
+        n_novel = 1 + self.novel_share * n_anomalies
+
         def cost(trusts: tuple[float, ...]) -> float:
-            combined = scores + counted @ trusts
-            margins = combined[anomalies, None] - combined[normal]
-            misranked = np.exp(-np.logaddexp(0, 2 * margins)).mean()
+            boosts = counted @ trusts
+            combined = scores + boosts
+            # A new kind stands out without the probes, and looks normal to them.
+            novel = np.median(scores[normal]) + self.novel_rise + boosts[normal][::5]
+            misranked = n_anomalies * _misranked(combined[anomalies], combined[normal])
+            misranked += n_novel * _misranked(novel, combined[normal])
             prior = sum((trust**0.5 - self.usual_trust**0.5) ** 2 for trust in trusts)
-            return float(n_anomalies * misranked + self.trust_prior * prior)
+            return misranked + self.trust_prior * prior
 
         choices = [0.0, *(self.usual_trust * 2 ** np.arange(-2, 4.1, 0.5)).tolist()]
         return min(itertools.product(choices, repeat=counted.shape[1]), key=cost)
+
+
+def _misranked(anomalies: np.ndarray, normal: np.ndarray) -> float:
+    """A smooth share of the pairs in which the anomaly has the lower score."""
+    return float(expit(-2 * (anomalies[:, None] - normal)).mean())

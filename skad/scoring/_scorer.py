@@ -1,7 +1,8 @@
 """A fitted detector's way from a batch to its scores. Heat maps and ONNX come from it too."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -30,17 +31,27 @@ class Measurements(NamedTuple):
     novelty: Tensor  # (n,) the penalty for being of no known product
     likeness: Tensor  # (n,) the factor for being like the known anomalies
     heat: Tensor  # (n, ...) maps, or only their peaks, or nothing
-    clues: tuple[Tensor, ...] = ()  # of `KnownAnomalies` that is yet to be fitted
+    clues: tuple[Tensor, ...] = ()  # for `KnownAnomalies` that is yet to be fitted
 
     @classmethod
-    def concatenate(cls, pieces: Sequence[Self]) -> Self:
+    def concatenate(cls, pieces: Iterable[Self]) -> Self:
+        """All the samples of `pieces`, on the CPU."""
+        # A few at a time, since many small tensors that outlive large ones fragment the heap.
+        pieces, blocks = iter(pieces), []
+        for first in pieces:
+            blocks.append(cls._joined([first, *itertools.islice(pieces, 15)]))
+        return cls._joined(blocks)
+
+    @classmethod
+    def _joined(cls, pieces: Sequence[Self]) -> Self:
         *fields, clues = zip(*pieces, strict=True)
-        joined = (torch.cat(field).cpu() for field in fields)
-        return cls(*joined, tuple(torch.cat(own).cpu() for own in zip(*clues, strict=True)))
+        joined = [torch.cat(field).cpu() for field in fields]
+        joined_clues = tuple(torch.cat(own).cpu() for own in zip(*clues, strict=True))
+        return cls._make([*joined, joined_clues])
 
     def take(self, rows: Tensor) -> Self:
-        *fields, clues = self
-        return type(self)(*(field[rows] for field in fields), tuple(own[rows] for own in clues))
+        taken = [field[rows] for field in self[:-1]]
+        return self._make([*taken, tuple(own[rows] for own in self.clues)])
 
     def with_peaks(self) -> Self:
         """The same, with only the highest value of each heat map."""
@@ -115,7 +126,9 @@ class Formula(Part):
         best = torch.zeros_like(found.products)
         if self.combination:
             deviations = self.combination.deviations(found.errors, found.products)
-            best = self.combination.terms(deviations).argmax(1)
+            # A local defect also shows in the views of the whole, but not the other way round.
+            is_local = torch.tensor([factor.reason == "detail" for factor in self.factors])
+            best = self.combination.terms(deviations * (1 + is_local)).argmax(1)
         rise = self.scores(found).double() / max(usual_score, 1e-30)
         for penalty in penalties.values():
             rise = rise / penalty

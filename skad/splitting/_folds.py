@@ -100,8 +100,8 @@ class Splitting:
             )
         if n_new < 2:
             raise ValueError(
-                f"The detector has already trained on all but {n_new} of these samples, or they are "
-                "reviewed, and its threshold needs some others."
+                f"The detector has already trained on all but {n_new} of these samples, or they "
+                "are reviewed, and its threshold needs some others."
             )
         n_wanted = max(self.n_held_out, self.least_share * n, 5 * rule.n_needed)
         can_cross_fit = fraction == "auto" and not _is_steered(params)

@@ -62,11 +62,13 @@ class LookAlikes:
                 groups.merge(row, other)
         return np.array([groups[row] for row in range(n)])
 
-    def _links(self, vectors: Tensor, rows: np.ndarray, largest: int) -> tuple[list, list, list]:
+    def _links(
+        self, vectors: Tensor, rows: np.ndarray, largest: int
+    ) -> tuple[list[int], list[int], list[float]]:
         """Each of `rows`, a look-alike and their relative distance, the closest pair first."""
         found = [
             squared_distances(piece, vectors).topk(largest + 1, largest=False)
-            for piece in vectors[rows].split(512)
+            for piece in vectors[rows].split(128)
         ]
         distances = torch.cat([piece.values for piece in found]).numpy()
         neighbours = torch.cat([piece.indices for piece in found]).numpy()
@@ -75,19 +77,18 @@ class LookAlikes:
         shares = np.sqrt(distances.clip(min=rounding) / distances[:, -1:].clip(min=rounding))
         is_link = (shares < self.tightness) & (neighbours != rows[:, None])
         order = np.argsort(shares[is_link], kind="stable")
-        links = rows[is_link.nonzero()[0]], neighbours[is_link], shares[is_link]
-        first, second, closeness = (values[order].tolist() for values in links)
-        return first, second, closeness
+        first, second = rows[is_link.nonzero()[0]], neighbours[is_link]
+        return first[order].tolist(), second[order].tolist(), shares[is_link][order].tolist()
 
     def _are_in_evidence(self, linked_rows: list[int], n_probes: int) -> bool:
-        counts = np.unique(linked_rows, return_counts=True)[1]
+        counts: np.ndarray = np.unique(linked_rows, return_counts=True)[1]
         if len(counts) < n_probes / 20:
             return False
         counts = np.pad(counts, (0, n_probes - len(counts)))
         return not self.most_dispersion or counts.var() < self.most_dispersion * counts.mean()
 
 
-def sketch(features: Tensor, width: int = 512) -> Tensor:
+def sketch(features: Tensor, width: int) -> Tensor:
     """At most `width` numbers for each sample, at about the same distances: a count sketch."""
     flat = features.movedim(1, -1).flatten(1).float().nan_to_num(0, 0, 0)
     if flat.shape[1] <= width:

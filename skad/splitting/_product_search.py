@@ -93,11 +93,11 @@ class ProductSearch:
             return False
         if groups is not None and len(set(groups[rows].tolist())) < self.fewest_sources:
             return False
-        some = distances[rows[:: len(rows) // 32 + 1]]
-        to_others = np.sort(np.delete(some, rows, axis=1), axis=1)
+        to_others = np.delete(distances[rows], rows, axis=1)
         # Not the very nearest, which may be an outlier of its own.
-        gap = np.median(to_others[:, :_FEWEST_PER_PROTOTYPE][:, -1])
-        within = some[:, rows]
+        rank = min(_FEWEST_PER_PROTOTYPE, to_others.shape[1]) - 1
+        gap = np.quantile(np.partition(to_others, rank)[:, rank], 0.05)
+        within = distances[np.ix_(rows[:: len(rows) // 32 + 1], rows)]
         return bool(gap > self.separation * np.median(within[within > 0]))
 
     def describe(

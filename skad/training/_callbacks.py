@@ -65,7 +65,7 @@ class Schedule(Callback):
 
     def _make_scheduler(self, net: NeuralNet) -> OneCycleLR:
         # It needs two steps to rise, and one more in all, or the last would have a rate of zero.
-        total_steps = self.total_ + 2
+        total_steps = self.total_ + 1
         return OneCycleLR(
             net.optimizer_,
             max_lr=net.lr,

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from skad.inputs import Frame, Pictures, Rows, Samples, chunk_length
 
-S, T = TypeVar("S"), TypeVar("T")
+S = TypeVar("S")
+T = TypeVar("T")
 _PROBED = 32
 
 

@@ -95,13 +95,13 @@ def fit_model(
         )
         usable = ~split.held_out & ~structure.is_isolated
         augment(reader, store, survey, recipe, usable)
-        recipe = complete_formula(recipe, store, structure, usable, is_weighed=bool(earlier))
+        recipe = complete_formula(recipe, store, survey, structure, usable)
 
-        fresh = Trainer(params, recipe, store, structure, processes, seed)
+        fresh = Trainer(params, recipe, store, structure, processes, seed, int(usable.sum()))
         trainer = WarmTrainer.after(earlier.model, fresh, survey.fingerprints) if earlier else fresh
         warn_of_unused(params, recipe, trainer.plans, store.extractor)
         history = earlier.history if earlier else []
-        epochs = trainer.n_epochs(np.flatnonzero(usable))
+        epochs = trainer.n_epochs
 
         # Score each fold under a throwaway fit on the others.
         trainable = checkpoint.remember("screened", lambda: screen(fresh, split, usable, epochs))

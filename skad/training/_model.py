@@ -91,13 +91,15 @@ class Model:
     def measure(self, samples: Samples, verbose: int) -> tuple[Measurements, np.ndarray]:
         """The measurements, with the heat maps' peaks; and which samples were trained on."""
 
-        def measure(x: Tensor) -> tuple[Measurements, np.ndarray]:
-            features = self.scorer.extractor.extract(x, self.scorer.features)
-            found = self.scorer.measure(features, with_heat=True)
-            return found.with_peaks(), fingerprints(x.cpu())
+        prints = []
 
-        pieces, prints = zip(*self.run(measure, samples, verbose), strict=True)
-        return Measurements.concatenate(pieces), self.has_trained_on(np.concatenate(prints))
+        def measure(x: Tensor) -> Measurements:
+            prints.extend(fingerprints(x.cpu()).tolist())
+            features = self.scorer.extractor.extract(x, self.scorer.features)
+            return self.scorer.measure(features, with_heat=True).with_peaks()
+
+        found = Measurements.concatenate(self.run(measure, samples, verbose))
+        return found, self.has_trained_on(np.array(prints, np.uint32))
 
     def has_trained_on(self, prints: np.ndarray) -> np.ndarray:
         return were_trained_on(prints, self.trained, may_recur=self.form.is_table)

@@ -27,7 +27,7 @@ class _JointLoss(nn.Module):
         super().__init__()
         self.ensemble = ensemble
         self.losses = list(losses)
-        self.bfloat16 = bfloat16
+        self.in_bfloat16 = bfloat16
 
     def forward(
         self, pairs: dict[int, tuple[Tensor, Tensor]], generator: torch.Generator | None
@@ -35,7 +35,9 @@ class _JointLoss(nn.Module):
         losses, outputs = [], []
         for at, (x, target) in pairs.items():
             # No cache: inside another autocast block, it would keep the first step's weights.
-            with torch.autocast(x.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False):
+            with torch.autocast(
+                x.device.type, torch.bfloat16, self.in_bfloat16, cache_enabled=False
+            ):
                 outputs.append(self.ensemble.members[at](x, generator))
             losses.append(self.losses[at](outputs[-1], target))
         # The networks share no weight, so each learns from its own term alone.

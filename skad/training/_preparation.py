@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from skad.features import SUMMARY, Extractor, Features, PositionSampling, pixels_inside, read_roi
-from skad.inputs import InputFormat, Rows
+from skad.inputs import InputFormat, Rows, Subset
 from skad.recipes import (
     IMAGE_SUMMARY,
     MOST_KEPT,
@@ -74,16 +74,19 @@ def augment(
 
 
 def complete_formula(
-    recipe: Recipe, store: FeatureStore, structure: Structure, usable: np.ndarray, is_weighed: bool
+    recipe: Recipe, store: FeatureStore, survey: Survey, structure: Structure, usable: np.ndarray
 ) -> Recipe:
     """`recipe` with what all its fits share, so that their scores can be compared."""
-    formula = replace(recipe.formula, products=structure.recogniser)
-    if not is_weighed:
-        factors = []
-        for factor in formula.factors:
-            data = store.training_set(factor.maps.grid_view, np.flatnonzero(usable), seed=0)
-            factors.append(replace(factor, weight=factor.weight * factor.relevance(data)))
-        formula = replace(formula, factors=tuple(factors))
+    rows = np.flatnonzero(usable)
+    factors = []
+    for factor in recipe.formula.factors:
+        if factor.relevance:
+            features = store.training_set(factor.maps.grid_view, rows, seed=0)
+            images = replace(features, samples=Subset(survey.samples, rows))
+            weight = factor.weight * factor.relevance(features, images)
+            factor = replace(factor, weight=weight, relevance=None)  # so that a warm start keeps it
+        factors.append(factor)
+    formula = replace(recipe.formula, factors=tuple(factors), products=structure.recogniser)
     if store.n_samples == store.n_normal:
         return replace(recipe, formula=formula)
     probing = choose_probing(recipe.views, structure.scaler if store.form.is_table else None)

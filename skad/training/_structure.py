@@ -11,7 +11,7 @@ from torch import Tensor
 from skad._warn import warn
 from skad.features import SUMMARY, Scaler, Summary
 from skad.inputs import InputFormat, Rows, read_chunks
-from skad.recipes import N_STRETCHES, Recipe
+from skad.recipes import MOST_WIDE_SKETCHES, N_STRETCHES, NARROW_SKETCH, WIDE_SKETCH, Recipe
 from skad.scoring import ProductName, Products
 from skad.splitting import sketch
 from skad.training._reading import FeatureStore
@@ -142,7 +142,8 @@ def _find_products(
 
 def _sketches(store: FeatureStore, rows: Rows, describe: Callable[[Tensor], Tensor]) -> Tensor:
     chunks = read_chunks(store.features[SUMMARY], rows)
-    return torch.cat([sketch(describe(chunk)) for chunk in chunks])
+    width = WIDE_SKETCH if len(rows) <= MOST_WIDE_SKETCHES else NARROW_SKETCH
+    return torch.cat([sketch(describe(chunk), width) for chunk in chunks])
 
 
 def _patterns(recipe: Recipe, form: InputFormat, scaler: Scaler) -> Callable[[Tensor], Tensor]:

@@ -79,7 +79,10 @@ class Session:
 
 @dataclass
 class Trainer:
-    """Fits all the views on any rows of a `FeatureStore`."""
+    """Fits all the views on any rows of a `FeatureStore`.
+
+    Each fit takes as many steps as one on `n_samples` would, so that their errors can be compared.
+    """
 
     hooks: Hooks
     recipe: Recipe
@@ -87,6 +90,7 @@ class Trainer:
     structure: Structure
     processes: Processes
     seed: int
+    n_samples: int
     plans: dict[str, Plan] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -104,11 +108,11 @@ class Trainer:
     def formula(self) -> Formula:
         return self.recipe.formula
 
-    def n_epochs(self, rows: Rows) -> int:
-        """How many epochs a fit on `rows` takes."""
+    @property
+    def n_epochs(self) -> int:
         plan = self.plans[self.formula.main_view]
-        steps = min(plan.steps, plan.step_growth * math.sqrt(len(self._data(None, rows))))
-        enough = min(max(round(steps / self._n_batches(rows)), 1), plan.most_epochs)
+        steps = min(plan.steps, plan.step_growth * math.sqrt(self._n_augmented))
+        enough = min(max(round(steps / self._n_batches), 1), plan.most_epochs)
         return int(chosen(self.hooks.max_epochs, enough))
 
     def train(
@@ -158,15 +162,18 @@ class Trainer:
         """The measurements of `rows`, with the peaks of their heat maps."""
         stores = {name: self.store.features[name] for name in scorer.features}
         step = min(chunk_length(samples.shape) for samples in stores.values())
-        chunks = np.split(rows, range(step, len(rows), step))
 
         @torch.inference_mode()
         def measure_chunk(chunk: Rows) -> Measurements:
             features = {name: own.read(chunk).to(self.store.device) for name, own in stores.items()}
-            found = scorer.measure(features, with_heat=True)
-            return Measurements.concatenate([found.with_peaks()])
+            return scorer.measure(features, with_heat=True).with_peaks()
 
-        return Measurements.concatenate(self.processes.map(measure_chunk, chunks))
+        def measure_share(share: Rows) -> Measurements:
+            chunks = np.split(share, range(step, len(share), step))
+            return Measurements.concatenate(map(measure_chunk, chunks))
+
+        shares = np.array_split(rows, min(self.processes.size, len(rows)))
+        return Measurements.concatenate(self.processes.map(measure_share, shares))
 
     def start_networks(self, recipes: dict[str, ViewRecipe], rows: Rows) -> dict[str, Autoencoder]:
         """The networks before their training on `rows`."""
@@ -245,9 +252,15 @@ class Trainer:
     def _n_rows(self, name: str, n_samples: int) -> int:
         return self.recipe.views[name].sampling.n_rows(n_samples, self.store.features[name].shape)
 
-    def _n_batches(self, rows: Rows) -> int:
+    @property
+    def _n_augmented(self) -> int:
+        n_copies = len(self.store.features[self.formula.main_view]) // self.store.n_samples
+        return self.n_samples * n_copies
+
+    @property
+    def _n_batches(self) -> int:
         main = self.formula.main_view
-        plan, n_rows = self.plans[main], self._n_rows(main, len(self._data(main, rows)))
+        plan, n_rows = self.plans[main], self._n_rows(main, self._n_augmented)
         count = math.ceil(n_rows / plan.batch_size)
         return max(1, min(count, n_rows // 2)) if plan.architecture.batch_norm else count
 
@@ -267,17 +280,17 @@ class Trainer:
         share = self.processes.share
         training = [scaled(name, self._data(name, rows), math.inf, share) for name in plans]
         seed = self.seed, self.processes.rank
-        batches = Batches(training, members, sizes, self._n_batches(rows), [*plans.values()], seed)
+        batches = Batches(training, members, sizes, self._n_batches, [*plans.values()], seed)
         if len(validate_on):
             sets = {name: self.store.training_set(name, validate_on, self.seed) for name in plans}
             valid = [scaled(name, data, MOST_VALIDATED, slice(None)) for name, data in sets.items()]
             batches.valid = Batches(valid, members, sizes, math.ceil(len(valid[0]) / sizes[0]))
         return batches
 
-    def _data(self, name: str | None, rows: Rows) -> TrainingSet:
-        """The features of the view `name`, or of the main one, with each product's fair share."""
+    def _data(self, name: str, rows: Rows) -> TrainingSet:
+        """The features of the view `name`, with each product's fair share."""
         rows = self.structure.balanced(rows)
-        return self.store.training_set(name or self.formula.main_view, rows, self.seed, True)
+        return self.store.training_set(name, rows, self.seed, True)
 
 
 def _scaler_of(recipe: ViewRecipe) -> Scaler:

@@ -41,9 +41,13 @@ KINDS = {
     "timm": SparseCAEDetector(backbone="test_vit", image_size=32, **{**TINY, "latent_dim": 16}),
     "auto": SparseCAEDetector(backbone="auto", image_size=48, **{**TINY, "latent_dim": 16}),
     "modes": SparseCAEDetector(random_state=0),
+    "products": SparseCAEDetector(use_anomalies=True, image_size=40, **{**TINY, "latent_dim": 16}),
+    "categories": SparseCAEDetector(use_anomalies=True, random_state=0),
     "modes-dense": CAEDetector(**TINY),
 }
 LABELS = {"vae": np.zeros(60, int), "frame": ["good"] * 58 + ["bad"] * 2}
+LABELS |= dict.fromkeys(["products", "categories"], np.repeat([1, -1], [57, 3]))
+PRODUCTS = {"products": np.resize(["light", "dark"], 60)}
 
 
 def normal_samples(kind, n, seed):
@@ -52,19 +56,27 @@ def normal_samples(kind, n, seed):
         X[::2, 2] += 30
         X[::3, 0] = np.nan
         return X
-    return rows(n, seed) if kind in ("table", "frame", "dictionary") else parts(n, (18, 18), seed)
+    if kind in ("table", "frame", "dictionary", "categories"):
+        return rows(n, seed)
+    X = parts(n, (18, 18), seed)
+    X[1::2] //= 2 if kind == "products" else 1
+    return X
 
 
 def as_input(kind, X):
     if kind == "files":
         return list(map(Image.fromarray, X))
+    if kind == "categories":
+        sizes = np.array(["small", "medium", "large", "huge"])[np.digitize(X[:, 2], [-1, 1, 8])]
+        return pd.DataFrame(X, columns=list("abcdef")).assign(size=sizes)
     return pd.DataFrame(X, columns=list("abcdef")) if kind == "frame" else X
 
 
 def write(kind, detector, stem):
     if isinstance(detector.backbone, str):
         detector.set_params(precision="float32")  # so that every machine gets the same results
-    detector.fit(as_input(kind, normal_samples(kind, 60, seed=0)), LABELS.get(kind))
+    X = as_input(kind, normal_samples(kind, 60, seed=0))
+    detector.fit(X, LABELS.get(kind), products=PRODUCTS.get(kind))
     joblib.dump(detector, f"{stem}.joblib", compress=3)
     X = normal_samples(kind, 4, seed=1)
     X[2:, 2:5] = 9  # two anomalies
@@ -77,7 +89,7 @@ def write(kind, detector, stem):
 if __name__ == "__main__":
     here = Path(__file__).parent.resolve()
     # Tiny backbones of the two kinds stand in for the default ones.
-    stand_ins = mock.patch.multiple("skad.views._choice", RESNET="test_resnet", DINO="test_vit")
+    stand_ins = mock.patch.multiple("skad.recipes", RESNET="test_resnet", DINO="test_vit")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), stand_ins:
         for name in ("test_resnet", "test_vit"):
             Path(name).mkdir()
