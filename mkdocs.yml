@@ -9,6 +9,8 @@ nav:
   - Guide:
       - choosing.md
       - station.md
+      - line.md
+      - known-anomalies.md
       - inputs.md
       - tables.md
       - labels.md
