@@ -1,14 +1,18 @@
 """The protocols: what each data set trains and tests on."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from PIL import Image
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.impute import SimpleImputer
 from sklearn.metrics import roc_auc_score
-from sklearn.preprocessing import StandardScaler
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils import Bunch
 
 from skad.datasets import load_ham10000, load_mnist, load_mvtec
@@ -64,6 +68,22 @@ def defect_sets(data: Path) -> dict[str, Path]:
     return {path.parent.name: path.parent for path in folders}
 
 
+def varied_sets(data: Path) -> dict[str, Path]:
+    """Sets in the same layout, whose good images differ far more from each other."""
+    return {path.parent.name: path.parent for path in sorted((data / "varied").glob("*/train"))}
+
+
+def image_sets(data: Path) -> dict[str, Path]:
+    return defect_sets(data) | varied_sets(data)
+
+
+def image_split(data: Path, name: str) -> Split:
+    """The paths of one of `image_sets`."""
+    folder = image_sets(data)[name]
+    train, test = (load_mvtec(folder, subset=s) for s in ("train", "test"))
+    return Split(train.X, test.X, test.y)
+
+
 def table_names(data: Path) -> list[str]:
     return sorted(path.stem for path in (data / "adbench").glob("*.npz"))
 
@@ -87,6 +107,52 @@ def mixed(data: Path, name: str, seed: int) -> Split:
     y = 1 - 2 * frame.pop("is_anomaly").to_numpy()
     train, test = _halves(y, seed)
     return Split(frame.iloc[train], frame.iloc[test], y[test])
+
+
+def oddbench_names(data: Path) -> list[str]:
+    return sorted(path.stem for path in (data / "oddbench").glob("*.npz"))
+
+
+def oddbench(data: Path, name: str, seed: int) -> Split:
+    """Unscaled, and in OddBench's own split, whatever the seed."""
+    with np.load(data / "oddbench" / f"{name}.npz") as file:
+        y = 1 - 2 * file["y"].astype(int)
+        return Split(file["train"].astype(float), file["test"].astype(float), y)
+
+
+def unlabelled(split: Split, seed: int) -> Split:
+    """At most 2,000 normal rows and a twentieth as many anomalies, both to fit and to score."""
+    rng = np.random.default_rng(seed)
+    normal = np.concatenate([split.train, split.test[split.y == 1]])
+    normal = rng.permutation(normal)[:2000]
+    anomalies = rng.permutation(split.test[split.y == -1])[: len(normal) // 20]
+    y = np.repeat([1, -1], [len(normal), len(anomalies)])
+    order = rng.permutation(len(y))
+    X = np.concatenate([normal, anomalies])[order]
+    return Split(X, X, y[order])
+
+
+def encoded(split: Split) -> Split:
+    """For the peers: gaps take the median, numbers are standardised and categories are one-hot."""
+    train, test = pd.DataFrame(split.train), pd.DataFrame(split.test)
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore"), make_column_selector(dtype_exclude="number")),
+        remainder=make_pipeline(SimpleImputer(strategy="median"), StandardScaler()),
+        sparse_threshold=0,
+    ).fit(train)
+    return Split(columns.transform(train), columns.transform(test), split.y)
+
+
+class Family(NamedTuple):
+    names: Callable[[Path], list[str]]
+    load: Callable[[Path, str, int], Split]
+
+
+TABLES = {
+    "adbench": Family(table_names, table),
+    "oddbench": Family(oddbench_names, oddbench),
+    "mixed": Family(mixed_names, mixed),
+}
 
 
 def _halves(y: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:

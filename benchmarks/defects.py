@@ -1,5 +1,6 @@
-"""Seven defect sets, from files to results: skad against anomalib's PatchCore and AnomalyDINO."""
+"""Seven defect sets and six varied ones: skad against anomalib's PatchCore and AnomalyDINO."""
 
+import argparse
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from benchmarks.common import (
     RESULTS,
     SEEDS,
     Row,
-    data_folder,
     each,
     in_new_process,
     peak_megabytes,
@@ -22,7 +22,7 @@ from benchmarks.common import (
     show,
     timed,
 )
-from benchmarks.data import defect_sets
+from benchmarks.data import defect_sets, image_sets, varied_sets
 from benchmarks.peers import PEERS, run_peer
 from skad import ACBAutoencoder, CAEDetector, MultiHypothesisAE, SparseCAEDetector
 from skad.datasets import load_masks, load_mvtec
@@ -41,6 +41,13 @@ SETTINGS = {
     "skad": {},
     "skad, backbone, peak": {"backbone": "auto", "pooling": "peak"},
 }
+FAMILIES = {"defects": defect_sets, "varied": varied_sets}
+RATES = ["false alarms", "found"]
+
+
+def rates(flagged: np.ndarray, y: np.ndarray) -> Row:
+    """The shares of the good images and of the anomalies that are flagged."""
+    return {"false alarms": flagged[y == 1].mean(), "found": flagged[y == -1].mean()}
 
 
 def judge(folder: Path, scores: np.ndarray, maps: np.ndarray, masks: np.ndarray) -> Row:
@@ -55,7 +62,7 @@ def judge(folder: Path, scores: np.ndarray, maps: np.ndarray, masks: np.ndarray)
 
 @resumable
 def peer(data: Path, name: str, method: str) -> Row:
-    folder = defect_sets(data)[name]
+    folder = image_sets(data)[name]
     run = run_peer(folder, method)
     maps = rescale(torch.from_numpy(run["maps"]), SIZE).numpy()
     # It has no held-out images, so the good test images set the level, by skad's rule.
@@ -78,7 +85,7 @@ def run_skad(folder: Path, params: dict[str, Any], seed: int) -> Row:
     row["one image, ms"] = 1000 * race(3, 1, one=lambda: detector.inspect(test.X[:1]))["one"]
     row["peak MB"] = peak_megabytes()
     flagged = result.labels == -1
-    row |= {"false alarms": flagged[test.y == 1].mean(), "found": flagged[test.y == -1].mean()}
+    row |= rates(flagged, test.y)
     if (folder / "ground_truth").exists():
         found = np.flatnonzero(flagged & (test.y == -1))
         row["box on the defect"] = np.mean(
@@ -95,27 +102,30 @@ def touches(box: tuple[int, ...], mask_file: str) -> bool:
 
 @resumable
 def ours(data: Path, name: str, method: str, seed: int) -> Row:
-    result = in_new_process(run_skad, defect_sets(data)[name], SETTINGS[method], seed)
+    result = in_new_process(run_skad, image_sets(data)[name], SETTINGS[method], seed)
     return {"set": name, "method": method, **result}
 
 
 def fitted(data: Path, name: str, kind: str, backbone: bool, n: int | None, seed: int) -> Any:
     """On `n` training images, drawn by the seed. Features are cached, so this is not for timing."""
     params = {"backbone": "auto", "memory": RESULTS / "features"} if backbone else {}
-    train = load_mvtec(defect_sets(data)[name], random_state=seed)
+    train = load_mvtec(image_sets(data)[name], random_state=seed)
     return DETECTORS[kind](random_state=seed, **params).fit(train.X[:n])
 
 
 @resumable
 def accuracy(data: Path, name: str, kind: str, backbone: bool, n: int | None, seed: int) -> Row:
-    test = load_mvtec(defect_sets(data)[name], subset="test")
-    auc = fitted(data, name, kind, backbone, n, seed).score(test.X, test.y)
-    return {"detector": kind, "backbone": backbone, "images": n or "all", "set": name, "AUC": auc}
+    test = load_mvtec(image_sets(data)[name], subset="test")
+    detector = fitted(data, name, kind, backbone, n, seed)
+    scores = detector.anomaly_score(test.X)
+    row = {"detector": kind, "backbone": backbone, "images": n or "all", "set": name}
+    row["AUC"] = roc_auc_score(-test.y, scores)
+    return row | rates(detector.is_anomalous(scores), test.y)
 
 
 @resumable
 def false_alarms(data: Path, name: str, n: int, seed: int) -> Row:
-    test = load_mvtec(defect_sets(data)[name], subset="test")
+    test = load_mvtec(image_sets(data)[name], subset="test")
     detector = fitted(data, name, "sparse", True, n, seed)
     errors = detector.anomaly_score(test.X[test.y == 1])
     row = {"images": n, "μ + 1.5σ": detector.is_anomalous(errors).mean()}
@@ -128,23 +138,39 @@ def false_alarms(data: Path, name: str, n: int, seed: int) -> Row:
     return row
 
 
-if __name__ == "__main__":
-    data = data_folder(__doc__)
-    names = list(defect_sets(data))
-    rows = [peer(data, name, method) for method in PEERS for name in names]
+def compare_methods(data: Path, family: str, with_peers: bool) -> None:
+    """The peers set no threshold from the training images, so they have no `RATES`."""
+    names = list(FAMILIES[family](data))
+    rows = [peer(data, name, method) for method in PEERS for name in names] if with_peers else []
     rows += [ours(data, name, method, 0) for method in SETTINGS for name in names]
     runs = pd.DataFrame(rows).set_index(["method", "set"])
-    for column in ("image AUC", "fit, s"):
-        show(column, runs[column].unstack(sort=False).reset_index().to_dict("records"))
-    totals = {c: "sum" if c.endswith(", s") else "mean" for c in runs} | {"peak MB": "max"}
-    show(
-        "All sets", runs.groupby("method", sort=False).agg(totals).reset_index().to_dict("records")
-    )
+    by_set = runs[["image AUC", *RATES, "fit, s"]].reset_index()
+    show(f"{family}: each set", by_set.to_dict("records"))
+    how = {c: "sum" if c.endswith(", s") else "mean" for c in runs} | {"peak MB": "max"}
+    totals = runs.groupby("method", sort=False).agg(how)
+    show(f"{family}: all sets", totals.reset_index().to_dict("records"))
 
+
+def compare_detectors(data: Path, family: str) -> None:
+    names = list(FAMILIES[family](data))
     rows = each(accuracy, [data], names, DETECTORS, [True, False], [None], SEEDS)
     rows += each(accuracy, [data], names, ["sparse"], [True], [4], SEEDS)
-    table = pd.DataFrame(rows).pivot_table(
-        "AUC", ["images", "backbone", "detector"], "set", sort=False
-    )
-    show("Image AUC", table.assign(mean=table.mean(axis=1)).reset_index().to_dict("records"))
-    show("False alarms", each(false_alarms, [data], names, [5, 10, 25], SEEDS), by=["images"])
+    runs = pd.DataFrame(rows)
+    for column in ("AUC", *RATES):
+        table = runs.pivot_table(column, ["images", "backbone", "detector"], "set", sort=False)
+        table = table.assign(mean=table.mean(axis=1))
+        show(f"{family}: {column}", table.reset_index().to_dict("records"))
+    rows = each(false_alarms, [data], names, [5, 10, 25], SEEDS)
+    show(f"{family}: false alarms after a few training images", rows, by=["images"])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds mvtec/, defects/ and varied/")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument("--no-peers", action="store_true", help="for a run without anomalib")
+    args = parser.parse_args()
+    for family in args.families:
+        compare_methods(args.data, family, with_peers=not args.no_peers)
+    for family in args.families:
+        compare_detectors(args.data, family)

@@ -7,7 +7,7 @@ from torch import Generator, Tensor, nn
 
 from skad import CAEDetector, SparseCAEDetector
 from skad.nn import ACB, Architecture, Autoencoder, Loss, Objective, Output
-from skad.views import View
+from skad.scoring import ViewRecipe
 
 
 class CornerBlock(ACB):
@@ -26,7 +26,7 @@ class CornerBlock(ACB):
 
 class CornerAutoencoder(CAEDetector):
     def _make_network(
-        self, view: View, architecture: Architecture, generator: Generator
+        self, view: ViewRecipe, architecture: Architecture, generator: Generator
     ) -> Autoencoder:
         network = view.make_network(architecture, generator)
         for chain in (network.encoder, *network.decoders):

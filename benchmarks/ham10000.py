@@ -4,12 +4,11 @@ from pathlib import Path
 
 from sklearn.base import clone
 from sklearn.neighbors import NearestNeighbors
-from torch import Tensor
 
 from benchmarks.common import RESULTS, SEEDS, Row, data_folder, each, resumable, show
 from benchmarks.data import ham10000, lesion_aucs
+from benchmarks.features import pooled_features
 from skad import ACBAutoencoder, CAEDetector, MultiHypothesisAE, SparseCAEDetector, VAEDetector
-from skad.inputs import samples_in
 
 DETECTORS = {
     "CAE, cross-entropy": CAEDetector(loss="bce"),
@@ -42,12 +41,8 @@ def features(data: Path, name: str, pooling: str, seed: int) -> list[Row]:
         }
     ]
     if (name, pooling, seed) == ("Sparse CAE", "mean", 0):
-        model = detector._model
-
-        def scaled(x: Tensor) -> Tensor:
-            return model.scorer.views[0].scaler(model.scorer.features(x)[0])
-
-        known, new = (model.apply(scaled, samples_in(X, model.form)) for X in (train.X, test.X))
+        known = pooled_features(detector, train.X)
+        new = pooled_features(detector, test.X)
         distances = NearestNeighbors(n_neighbors=5).fit(known).kneighbors(new)[0][:, -1]
         rows.append({"method": "5-NN on the same features", **lesion_aucs(test, distances)})
     return rows

@@ -1,5 +1,6 @@
-"""ADBench's tables, and mixed ones: skad against PyOD and scikit-learn, all with their defaults."""
+"""ADBench, OddBench and mixed tables: skad against PyOD and scikit-learn, with their defaults."""
 
+import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,17 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pyod.models.auto_encoder import AutoEncoder
+from pyod.models.ecod import ECOD
 from pyod.models.knn import KNN
-from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import IsolationForest
-from sklearn.impute import SimpleImputer
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.neighbors import LocalOutlierFactor
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from benchmarks.common import SEEDS, Row, data_folder, race, resumable, show, timed
-from benchmarks.data import Split, mixed, mixed_names, table, table_names
+from benchmarks.common import SEEDS, Row, race, resumable, show, timed
+from benchmarks.data import TABLES, Split, encoded, table, unlabelled
 from skad import ACBAutoencoder, CAEDetector, MultiHypothesisAE, SparseCAEDetector
 from skad.detectors import AutoencoderDetector
 
@@ -29,9 +27,21 @@ METHODS: dict[str, Callable[[int], Any]] = {
     "MultiHypothesisAE": lambda seed: MultiHypothesisAE(random_state=seed),
     "PyOD AutoEncoder": lambda seed: AutoEncoder(random_state=seed, verbose=0),
     "PyOD 5-NN": lambda seed: KNN(),
+    "PyOD ECOD": lambda seed: ECOD(),
     "LocalOutlierFactor": lambda seed: LocalOutlierFactor(novelty=True),
     "IsolationForest": lambda seed: IsolationForest(random_state=seed),
 }
+UNLABELLED_METHODS: dict[str, Callable[[int], Any]] = {
+    "SparseCAEDetector": METHODS["SparseCAEDetector"],
+    "SparseCAEDetector, contamination=auto": (
+        lambda seed: SparseCAEDetector(contamination="auto", random_state=seed)
+    ),
+    "PyOD ECOD": METHODS["PyOD ECOD"],
+    "IsolationForest": METHODS["IsolationForest"],
+}
+ALL_METHODS = METHODS | UNLABELLED_METHODS
+UNLABELLED = "unlabelled-"
+PROTOCOLS = [*TABLES, f"{UNLABELLED}adbench", f"{UNLABELLED}oddbench"]
 
 
 def normality(model: Any, split: Split) -> np.ndarray:
@@ -43,14 +53,24 @@ def normality(model: Any, split: Split) -> np.ndarray:
 
 
 @resumable
-def measure(data: Path, method: str, seed: int) -> list[Row]:
-    normality(METHODS[method](seed), table(data, "45_wine", seed))  # imports are not timed
+def measure(data: Path, protocol: str, method: str, seed: int) -> list[Row]:
+    """skad takes each table as it is loaded, even with categories and gaps."""
+    family = TABLES[protocol.removeprefix(UNLABELLED)]
+    make = ALL_METHODS[method]
+    normality(make(seed), table(data, "45_wine", seed))  # imports are not timed
     rows = []
-    for name in table_names(data):
-        split = table(data, name, seed)
-        scores, seconds = timed(normality, METHODS[method](seed), split)
-        auc = roc_auc_score(split.y, scores)
-        rows.append({"method": method, "seed": seed, "table": name, "AUC": auc, "s": seconds})
+    for name in family.names(data):
+        split = family.load(data, name, seed)
+        if protocol.startswith(UNLABELLED):
+            split = unlabelled(split, seed)
+        model = make(seed)
+        if not isinstance(model, AutoencoderDetector):
+            split = encoded(split)
+        scores, seconds = timed(normality, model, split)
+        row = {"method": method, "seed": seed, "table": name, "s": seconds}
+        row["AUC"] = roc_auc_score(split.y, scores)
+        row["AP"] = average_precision_score(split.y == -1, -scores)
+        rows.append(row)
     return rows
 
 
@@ -65,24 +85,6 @@ def one_row(data: Path) -> list[Row]:
 
 
 @resumable
-def measure_mixed(data: Path, method: str, seed: int) -> list[Row]:
-    """skad in the pipeline of docs/tables.md. The peers' numbers are filled in and scaled too."""
-    rows = []
-    for name in mixed_names(data):
-        split, model = mixed(data, name, seed), METHODS[method](seed)
-        numbers = make_pipeline(SimpleImputer(strategy="median"), StandardScaler())
-        columns = make_column_transformer(
-            (OneHotEncoder(handle_unknown="ignore"), make_column_selector(dtype_exclude="number")),
-            remainder="passthrough" if isinstance(model, AutoencoderDetector) else numbers,
-            sparse_threshold=0,
-        ).fit(split.train)
-        encoded = Split(columns.transform(split.train), columns.transform(split.test), split.y)
-        auc = roc_auc_score(split.y, normality(model, encoded))
-        rows.append({"method": method, "seed": seed, "table": name, "AUC": auc})
-    return rows
-
-
-@resumable
 def large(method: str) -> Row:
     """200,000 rows to fit and as many to score, of 40 columns that follow from 10."""
     rng = np.random.default_rng(0)
@@ -94,15 +96,25 @@ def large(method: str) -> Row:
 def report(title: str, runs: pd.DataFrame) -> None:
     by_table = runs.pivot_table("AUC", "table", "method", sort=False).reset_index()
     show(f"{title}: AUC by table", by_table.to_dict("records"))
-    how = {"AUC": "mean", "s": "sum"} if "s" in runs else {"AUC": "mean"}
+    how = {"AUC": "mean", "AP": "mean", "s": "sum"}
     totals = runs.groupby(["method", "seed"], sort=False).agg(how).droplevel(1).reset_index()
     show(f"{title}: over all tables", totals.to_dict("records"), ["method"])
 
 
 if __name__ == "__main__":
-    data = data_folder(__doc__)
-    for title, job in {"ADBench": measure, "Mixed": measure_mixed}.items():
-        rows = [row for seed in SEEDS for method in METHODS for row in job(data, method, seed)]
-        report(title, pd.DataFrame(rows))
-    show("Scoring one row of 62 columns", one_row(data), digits=2)
-    show("200,000 rows", [large(m) for m in ("SparseCAEDetector", "PyOD 5-NN")], digits=1)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds adbench/, oddbench/ and mixed/")
+    parser.add_argument("--protocols", nargs="*", choices=PROTOCOLS, default=PROTOCOLS)
+    parser.add_argument("--methods", nargs="+", choices=ALL_METHODS, default=ALL_METHODS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--no-speed", action="store_true", help="skip one row and 200,000 rows")
+    args = parser.parse_args()
+    for protocol in args.protocols:
+        offered = UNLABELLED_METHODS if protocol.startswith(UNLABELLED) else METHODS
+        methods = [method for method in offered if method in args.methods]
+        runs = [measure(args.data, protocol, m, seed) for seed in args.seeds for m in methods]
+        if runs:
+            report(protocol, pd.DataFrame([row for run in runs for row in run]))
+    if not args.no_speed:
+        show("Scoring one row of 62 columns", one_row(args.data), digits=2)
+        show("200,000 rows", [large(m) for m in ("SparseCAEDetector", "PyOD 5-NN")], digits=1)
