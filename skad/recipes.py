@@ -409,9 +409,7 @@ PROBING = Probing(
     novel_share=0.3,
     novel_rise=2.5,
 )
-ROW_PROBING = replace(
-    PROBING, known=KnownAnomalies(clues=(), onset=-1.0), most_samples=2000, usual_trust=0.8
-)
+ROW_PROBING = replace(PROBING, known=KnownAnomalies(clues=(), onset=-1.0), most_samples=2000)
 # How many numbers samples are compared by. The time for that grows with the square of the samples.
 WIDE_SKETCH, NARROW_SKETCH, MOST_WIDE_SKETCHES = 512, 64, 2000
 MOST_FRAMES = 1000  # of each video

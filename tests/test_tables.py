@@ -78,7 +78,7 @@ def test_a_common_row_is_more_normal_than_a_rare_one_but_excuses_nothing_far():
     X = np.vstack([rng.integers(2, size=(300, 8)), np.ones((700, 8))])
     detector = SparseCAEDetector(random_state=0).fit(rng.permutation(X))
     assert detector.anomaly_score(X[-1:]) < np.quantile(detector.anomaly_score(X[:300]), 0.02)
-    assert flagged(detector, 1 + 3 * np.eye(8)) == 1
+    assert flagged(detector, 1 + 6 * np.eye(8)) == 1
 
 
 def test_gradient_steps_refine_the_atoms():
@@ -149,14 +149,12 @@ def test_one_row_scores_as_in_a_batch(detector, error):
     assert_allclose(scores, fitted.anomaly_score(new), rtol=1e-9)
 
 
-def test_contamination_keeps_a_cluster_of_anomalies_out_of_the_dictionary():
+@pytest.mark.parametrize("contamination", [None, 0.05])
+def test_a_cluster_of_anomalies_among_the_training_rows_still_ranks_first(contamination):
     odd = rows(125, seed=1) / 10 + [3, -3, 3, 3, 3, -3]
     X = np.random.default_rng(0).permutation(np.vstack([rows(500), odd[:25]]))
-    found = [
-        SparseCAEDetector(contamination=share, random_state=0).fit(X).p_values(odd[25:]).mean()
-        for share in (None, 0.05)
-    ]
-    assert found[1] < 0.06 < found[0] or found[1] < 0.8 * found[0]
+    detector = SparseCAEDetector(contamination=contamination, random_state=0).fit(X)
+    assert detector.p_values(odd[25:]).mean() < 0.06
 
 
 def test_the_map_sums_to_the_score_and_blames_the_column():

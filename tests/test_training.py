@@ -75,7 +75,7 @@ def test_a_warm_start_goes_on_and_keeps_its_held_out_rows(table):
     assert set(detector.predict(more * 2)) == {0, 1}
     unseen = detector.anomaly_score(more[~spy.covers(detector, more)])
     assert detector.p_values(more[:1] + 99) == 1 / (len(unseen) + 1)
-    assert detector.error_mean_ == pytest.approx(unseen.mean(), rel=0.2)
+    assert np.median(unseen) * 0.8 < detector.error_mean_ <= unseen.mean() * 1.001
 
 
 def test_a_warm_start_refuses_what_it_cannot_do(table):

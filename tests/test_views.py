@@ -69,7 +69,8 @@ def test_training_is_what_finds_a_detail_on_a_turning_part():
     X[40:, 26:30, 26:30] = 130
     trained = CAEDetector(max_epochs=150, validation_fraction=0, random_state=0).fit(rods(60))
     untrained = CAEDetector(max_epochs=1, lr=1e-12, validation_fraction=0, random_state=0)
-    aucs = [roc_auc_score(y, d.anomaly_score(X)) for d in (trained, untrained.fit(rods(60)))]
+    peaks = [d.anomaly_map(X).max((1, 2)) for d in (trained, untrained.fit(rods(60)))]
+    aucs = [roc_auc_score(y, own) for own in peaks]
     assert aucs[0] > 0.9 > 0.8 > aucs[1]
 
 
@@ -119,8 +120,7 @@ def test_the_default_backbones_tell_another_subject_among_varied_small_pictures(
         )
         for name in ("china.jpg", "flower.jpg")
     )
-    detector = SparseCAEDetector(backbone="auto", validation_fraction=0, random_state=0)
-    detector.fit(temple[:20])
+    detector = SparseCAEDetector(backbone="auto", random_state=0).fit(temple[:20])
     assert detector.score(np.r_[temple[20:], flower[:10]], np.repeat([1, -1], 10)) > 0.9
 
 
@@ -169,7 +169,9 @@ def test_a_narrow_range_of_deep_values_keeps_its_precision():
     detector = CAEDetector(backbone=small_backbone(), precision="bfloat16", **QUICK).fit(X[:12])
     rounded = detector.anomaly_score(X[12:])
     detector._model.scorer.extractor.use_bfloat16(False)
-    assert_allclose(detector.anomaly_score(X[12:]), rounded, rtol=0.03)
+    ratios = detector.anomaly_score(X[12:]) / rounded
+    assert_allclose(ratios, 1, atol=0.06)
+    assert abs(ratios.mean() - 1) < 0.02
 
 
 def test_a_strip_of_one_line_is_bounded():

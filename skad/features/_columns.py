@@ -125,7 +125,7 @@ class Blending(Part):
     def fit(self, rows: np.ndarray, bounded: bool) -> ColumnMap:
         """Learn from `rows`, with NaN for missing values. If `bounded`, map them onto [-1, 1]."""
         columns = _SortedColumns(rows)
-        n_trimmed = np.floor(self.trimmed * columns.n_off_median).astype(int)
+        n_trimmed = np.rint(self.trimmed * columns.n_off_median).astype(int)
         low = columns.at(n_trimmed)
         high = columns.at(columns.count - 1 - n_trimmed)
         is_constant = columns.are_constant(low, high)

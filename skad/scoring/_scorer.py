@@ -45,9 +45,11 @@ class Measurements(NamedTuple):
     @classmethod
     def _joined(cls, pieces: Sequence[Self]) -> Self:
         *fields, clues = zip(*pieces, strict=True)
-        joined = [torch.cat(field).cpu() for field in fields]
+        errors, energies, products, novelty, likeness, heat = (
+            torch.cat(field).cpu() for field in fields
+        )
         joined_clues = tuple(torch.cat(own).cpu() for own in zip(*clues, strict=True))
-        return cls._make([*joined, joined_clues])
+        return cls(errors, energies, products, novelty, likeness, heat, joined_clues)
 
     def take(self, rows: Tensor) -> Self:
         taken = [field[rows] for field in self[:-1]]

@@ -144,6 +144,8 @@ def without_outliers(scores: np.ndarray, fence: float = _FAR_OUT) -> np.ndarray:
     """
     logarithms = np.log(scores.clip(min=1e-30))
     lower, upper = np.quantile(logarithms, [0.25, 0.75], method="lower")
-    spread = max(upper - lower, 0.1) + 1 / len(scores)  # a few can seem closer than they are
+    # Scores that span orders of magnitude would put the fence beyond any outlier.
+    spread = float(np.clip(upper - lower, 0.1, 1))
+    spread += 1 / len(scores)  # a few can seem closer than they are
     excess = (logarithms - upper) / spread - fence
     return (1 - excess).clip(0, 1)

@@ -94,6 +94,6 @@ def sketch(features: Tensor, width: int) -> Tensor:
     if flat.shape[1] <= width:
         return flat
     rng = np.random.default_rng(0)
-    signs = torch.from_numpy(rng.choice(np.float32([-1, 1]), flat.shape[1]))
+    signs = torch.from_numpy(rng.choice(np.array([-1, 1], np.float32), flat.shape[1]))
     padded = torch.nn.functional.pad(flat * signs, (0, -flat.shape[1] % width))
     return padded.unflatten(1, (-1, width)).sum(1)
