@@ -52,8 +52,9 @@ class Measurements(NamedTuple):
         return cls(errors, energies, products, novelty, likeness, heat, joined_clues)
 
     def take(self, rows: Tensor) -> Self:
-        taken = [field[rows] for field in self[:-1]]
-        return self._make([*taken, tuple(own[rows] for own in self.clues)])
+        errors, energies, products, novelty, likeness, heat = (field[rows] for field in self[:-1])
+        clues = tuple(own[rows] for own in self.clues)
+        return type(self)(errors, energies, products, novelty, likeness, heat, clues)
 
     def with_peaks(self) -> Self:
         """The same, with only the highest value of each heat map."""
