@@ -116,12 +116,12 @@ def test_a_scratch_is_found_however_many_colours_a_product_has(n_colours):
 def test_the_default_backbones_tell_another_subject_among_varied_small_pictures():
     temple, flower = (
         extract_patches_2d(
-            load_sample_image(name)[::4, ::4], (32, 32), max_patches=30, random_state=0
+            load_sample_image(name)[::4, ::4], (32, 32), max_patches=70, random_state=0
         )
         for name in ("china.jpg", "flower.jpg")
     )
-    detector = SparseCAEDetector(backbone="auto", random_state=0).fit(temple[:20])
-    assert detector.score(np.r_[temple[20:], flower[:10]], np.repeat([1, -1], 10)) > 0.9
+    detector = SparseCAEDetector(backbone="auto", random_state=0).fit(temple[:50])
+    assert detector.score(np.r_[temple[50:], flower[:20]], np.repeat([1, -1], 20)) > 0.9
 
 
 def test_blocks_have_an_effect_with_a_backbone(images, recwarn):
