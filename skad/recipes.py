@@ -1,21 +1,19 @@
-"""Which views an input gets, with every tuned value.
+"""Every tuned value, as data. `skad.choosing` picks among them for an input.
 
 The parts' docstrings say what each value means. A saved detector keeps the values that it was
 fitted with, so changing one here changes no old file's scores.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from skad._parameters import Parameters, sparsity_of
 from skad.features import (
-    BackboneRecipe,
     Blending,
+    Colours,
     EdgeEnergy,
     Features,
     Layout,
     LevelEmbedding,
-    Pixels,
     PlaceComponents,
     Pooled,
     Positions,
@@ -23,29 +21,20 @@ from skad.features import (
     Rotation,
     RowSampling,
     Sampling,
-    Scaler,
-    Scaling,
     Standardisation,
     Summary,
     SummaryUnits,
-    TableScaling,
+    Texture,
     Tokens,
-    UnitRange,
     Whitening,
-    edge_backbone,
-    load_backbone,
-    size_with_area,
 )
-from skad.inputs import InputFormat
-from skad.nn import Architecture, Backbone, Objective, Plan
+from skad.nn import Architecture, Objective, Plan
 from skad.scoring import (
     Alignment,
-    Clues,
     ColourVariety,
     Combining,
     Error,
     Factor,
-    Formula,
     ImageError,
     ImageQuality,
     KnownAnomalies,
@@ -54,21 +43,14 @@ from skad.scoring import (
     MeanAbsolute,
     Normalisation,
     Peak,
-    PeakClues,
-    Pooling,
     PositionError,
     ProbeFitting,
     Probing,
-    RowClues,
     RowError,
     Valleys,
     ViewRecipe,
-    WholeClues,
 )
 from skad.splitting import Isolation, LookAlikes, ProductSearch, Splitting
-
-Size = tuple[int, int]
-Views = tuple[dict[str, ViewRecipe], Formula]
 
 # Backbones
 
@@ -109,7 +91,6 @@ LEAST_BACKBONE_SIDE, MOST_ZOOM = 112, 2  # tiny images gain from enlarging
 LONGEST_ASPECT = 4  # a longer image gets more area, or its short side would lose its details
 
 # Networks
-
 
 DENSE_POSITIONS = Plan(
     Architecture((), channels=(256,), latent_dim=32),
@@ -169,6 +150,7 @@ DICTIONARY = Plan(
 # Beside another view, whose learning rate may not suit them, atoms stay the means that they are.
 POOLED_DICTIONARY = replace(DICTIONARY, steps=0)
 LAYOUT_DICTIONARY = replace(POOLED_DICTIONARY.with_network(latent_dim=128), n_starting_rows=384)
+STATISTICS_DICTIONARY = replace(POOLED_DICTIONARY.with_network(latent_dim=256), n_starting_rows=768)
 LANDMARKS = replace(POOLED_DICTIONARY.with_network(far_share=0.05), n_starting_rows=768)
 
 PIXEL_WIDTHS, SMALL_PIXEL_WIDTH = (32, 64, 128), 64
@@ -200,18 +182,21 @@ THESIS = Plan(
     anneal=False,
 )
 
-# Views
+# Views of images
+
+PIXEL_SCALING = Whitening(floor=0.003, doubled_at=0, n_positions=2**15, n_images=128)
+PIXEL_ERROR = ImageError(halves=True, relative=0.75, variance_floor=0.05)
+LEAST_HALVED_SIDE = 16
+PIXEL_BLUR = 1 / 80  # of the error map's longer side
+PIXEL_PEAK = Peak(share=0.005)
+PIXEL_STEP_GROWTH_BESIDE_EDGES = 19
 
 POSITION_SAMPLING = PositionSampling(most_rows=2**16, rows_per_image=512, n_images=320)
-PEAK = Peak(sigma=0.6, share=0.005, most=32)
-
-
-def _normalisation(power: float) -> Normalisation:
-    return Normalisation(power=power, floor=0.1, sigma=2.0, n_samples=16)
+NORMALISATION = Normalisation(power=0.25, floor=0.1, sigma=2.0, n_samples=16)
 
 
 def by_position(
-    features: Features, plan: Plan, whitening_floor: float, relative: float, evening: float = 0.25
+    features: Features, plan: Plan, whitening_floor: float, relative: float
 ) -> ViewRecipe:
     """Each position's features are a row of their own, which one dense network reconstructs."""
     return ViewRecipe(
@@ -220,68 +205,116 @@ def by_position(
         sampling=POSITION_SAMPLING,
         plan=plan,
         error=PositionError(relative=relative, energy_floor=0.3),
-        normalisation=_normalisation(evening),
-        pooling=PEAK,
+        normalisation=NORMALISATION,
+        pooling=Peak(sigma=0.6, share=0.005, most=32),
     )
 
 
-def layout(backbone: str, is_sparse: bool) -> ViewRecipe:
+def positions(backbone: str, longest_side: int) -> ViewRecipe:
+    """A convolutional backbone's maps, of images whose longer side is `longest_side`."""
+    grid = math.ceil(max(RESNET_SIDE, longest_side) / 8)
+    features = Positions(backbone=backbone, largest_grid=grid, neighbourhood=3)
+    return by_position(features, SPARSE_POSITIONS, whitening_floor=0.05, relative=0.7)
+
+
+def tokens(backbone: str, layers: tuple[int, ...]) -> ViewRecipe:
+    """A transformer's tokens."""
+    features = Tokens(backbone=backbone, layers=layers, centring=0.7)
+    return by_position(features, SPARSE_TOKENS, whitening_floor=0.15, relative=0.4)
+
+
+def edges() -> ViewRecipe:
+    """The responses of `EDGE_FILTERS`."""
+    features = Positions(backbone="edges", largest_grid=None, neighbourhood=1)
+    view = by_position(features, SPARSE_EDGES, whitening_floor=0.01, relative=0.5)
+    return replace(view, normalisation=replace(NORMALISATION, power=0.15))
+
+
+def layout(backbone: str, plan: Plan) -> ViewRecipe:
     """The whole feature map, on a coarse grid. It finds missing and misplaced parts."""
     return ViewRecipe(
         features=Layout(backbone=backbone, side=12),
         scaling=PlaceComponents(n_components=64, floor=0.05, n_images=256),
         sampling=Sampling(),
-        plan=LAYOUT_DICTIONARY if is_sparse else DENSE_LAYOUT,
+        plan=plan,
         error=Error(),
-        normalisation=_normalisation(0.5),
+        normalisation=replace(NORMALISATION, power=0.5),
         pooling=Peak(share=0.02),
     )
 
 
-def pooled(features: Pooled, plan: Plan) -> ViewRecipe:
+def pooled(features: Features, plan: Plan, prior_samples: float = 8) -> ViewRecipe:
     """One vector for each image. It finds another subject."""
+    is_dictionary = plan.architecture.is_dictionary
     return ViewRecipe(
         features=features,
-        scaling=Standardisation(prior_samples=8, n_samples=8192),
-        sampling=RowSampling(most_rows=1024) if plan.architecture.is_dictionary else Sampling(),
+        scaling=Standardisation(prior_samples=prior_samples, n_samples=8192),
+        sampling=RowSampling(most_rows=1024) if is_dictionary else Sampling(),
         plan=plan,
         error=Error(),
         normalisation=None,
-        pooling=Mean() if plan.architecture.is_dictionary else MeanAbsolute(),
+        pooling=Mean() if is_dictionary else MeanAbsolute(),
     )
 
 
-def pixels(params: Parameters, size: Size, pooling: str) -> ViewRecipe:
-    """The papers' convolutional autoencoder, which shrinks an image to one code."""
-    is_plain = _is_plain(params)
-    error = ImageError()
-    if not is_plain:
-        error = ImageError(halves=min(size) >= 16, relative=0.75, variance_floor=0.05)
-    colours = Whitening(floor=0.003, doubled_at=0, n_positions=2**15, n_images=128)
-    return ViewRecipe(
-        features=Pixels(size=size),
-        scaling=UnitRange() if is_plain or getattr(params, "loss", "") == "bce" else colours,
-        sampling=Sampling(),
-        plan=THESIS if params.preset else _pixel_plan(params, size),
-        error=error,
-        normalisation=None,
-        pooling=_pooling(pooling, sigma=math.ceil(max(size) / (1 + error.halves)) / 80),
+def centre(backbone: str, layers: tuple[int, ...] | None, plan: Plan) -> ViewRecipe:
+    """Some layers, averaged with most weight at the centre."""
+    return pooled(Pooled(backbone=backbone, radius=0.12, layers=layers), plan)
+
+
+def subject(backbone: str, plan: Plan) -> ViewRecipe:
+    """The last layer, averaged evenly."""
+    return pooled(Pooled(backbone=backbone, radius=10.0, layers=(-1,)), plan)
+
+
+def texture() -> ViewRecipe:
+    """Which edges occur together. Its values share one unit, so they get one scale."""
+    features = Texture(backbone="edges", radius=0.4, n_cells=4, n_octaves=17)
+    return pooled(features, STATISTICS_DICTIONARY, prior_samples=math.inf)
+
+
+def colours(black: float, white: float) -> ViewRecipe:
+    """How much of each colour an RGB image has. As in `texture`, its values get one scale."""
+    features = Colours(
+        radius=0.3, black=black, white=white, side=32, n_levels=6, n_tints=12, dark_floor=0.15
+    )
+    return pooled(features, STATISTICS_DICTIONARY, prior_samples=math.inf)
+
+
+# Factors of an image's score. The detail has a weight of 1.
+
+ALIGNMENT = Alignment(least=0.2, n_images=128)
+VARIETY = ColourVariety(least=0.004, halved_at=0.003, n_images=48)
+BACKBONE_VARIETY = replace(VARIETY, least=0.25)
+EDGE_DETAIL_SPREAD, BACKBONE_DETAIL_SPREAD = 0.12, 0.1
+RESNET_HALVED_AT = 12  # images. Of a few small ones, the transformer learns more.
+
+
+def _factor(
+    view: str, weight: float, usual_spread: float, relevance: Alignment | ColourVariety | None
+) -> Factor:
+    return Factor(
+        reason="layout" if view == "layout" else "whole",
+        maps=MapProduct.of(view),
+        weight=weight,
+        usual_spread=usual_spread,
+        relevance=relevance,
     )
 
 
-def _pixel_plan(params: Parameters, size: Size) -> Plan:
-    # Each layer shrinks the image fourfold, until it is at most 4×4.
-    depth = max(1, math.ceil(math.log(max(size), 4) - 1e-9) - 1)
-    widths = (*PIXEL_WIDTHS, *PIXEL_WIDTHS[-1:] * depth)[:depth]
-    latent_dim = LARGE_PIXEL_CODE if math.prod(size) > LARGE_PIXEL_SIDE**2 else PIXEL_CODE
-    plan = PLAIN_PIXELS if _is_plain(params) else PIXELS
-    plan = plan.with_network(channels=widths if depth > 1 else (SMALL_PIXEL_WIDTH,))
-    plan = plan.with_network(latent_dim=latent_dim)
-    # The papers' score, or a size for the code, asks for the papers' L1 penalty.
-    if sparsity_of(params) and not _is_plain(params) and params.latent_dim == "auto":
-        return plan.with_network(locality=CODE_LOCALITY, n_active=latent_dim)
-    return plan
+BESIDE_EDGES = (
+    _factor("layout", weight=2, usual_spread=0.25, relevance=ALIGNMENT),
+    _factor("pixels", weight=5, usual_spread=0.3, relevance=VARIETY),
+    _factor("texture", weight=0.7, usual_spread=0.3, relevance=None),
+    _factor("colours", weight=4, usual_spread=0.7, relevance=VARIETY),
+)
+BESIDE_BACKBONES = (
+    _factor("layout", weight=1.5, usual_spread=0.25, relevance=ALIGNMENT),
+    _factor("pooled", weight=1.6, usual_spread=0.3, relevance=BACKBONE_VARIETY),
+    _factor("subject", weight=1.6, usual_spread=0.4, relevance=BACKBONE_VARIETY),
+)
 
+# Views of tables
 
 COLUMNS = Blending(rank_share=0.6, trimmed=0.05, n_knots=32, cells_per_knot=3, linear_range=6.0)
 PLAIN_COLUMNS = replace(COLUMNS, rank_share=0, trimmed=0, linear_range=None)
@@ -300,45 +333,18 @@ DENSE_ROW_ERROR = RowError(
 PLAIN_ROW_ERROR = replace(DENSE_ROW_ERROR, n_passes=1, valleys=None)
 DICTIONARY_ERROR = replace(DENSE_ROW_ERROR, n_passes=1, n_filling_passes=0)
 TABLE_SAMPLE_ROWS, TABLE_SAMPLE_VALUES = 4096, 2**23
-
-
-def rows(params: Parameters, n_columns: int) -> ViewRecipe:
-    """The rows of a table, over a dictionary or through a dense network."""
-    scaling = _table_scaling(COLUMNS, n_columns)
-    sampling = RowSampling(most_rows=None, limit=10)
-    plan, error = DENSE_ROWS, DENSE_ROW_ERROR
-    if _is_plain(params):
-        scaling = _table_scaling(PLAIN_COLUMNS, n_columns)
-        sampling = RowSampling(most_rows=None)
-        plan, error = THESIS if params.preset else DENSE_ROWS, PLAIN_ROW_ERROR
-    elif sparsity_of(params, is_table=True):
-        sampling = replace(sampling, most_rows=1024)
-        plan, error = replace(DICTIONARY, n_starting_rows=scaling.n_rows), DICTIONARY_ERROR
-    return ViewRecipe(
-        features=Features(),
-        scaling=scaling,
-        sampling=sampling,
-        plan=plan,
-        error=error,
-        normalisation=None,
-        pooling=_pooling(params.pooling, sigma=0),
-    )
-
-
-def _table_scaling(numbers: Blending, n_columns: int) -> TableScaling:
-    n_rows = min(TABLE_SAMPLE_ROWS, max(256, TABLE_SAMPLE_VALUES // n_columns))
-    return TableScaling(numbers=numbers, categories=LEVELS, n_rows=n_rows)
-
-
-def _pooling(name: str, sigma: float) -> Pooling:
-    return Peak(sigma=sigma, share=0.005) if name == "peak" else Mean(sigma=sigma)
-
+LARGEST_SCALED_CELL, MOST_DICTIONARY_ROWS = 10, 1024
+NEAR_FACTOR = Factor(reason="detail", maps=MapProduct.of("rows"), weight=1, usual_spread=1.0)
+FAR_FACTOR = Factor(reason="whole", maps=MapProduct.of("distance"), weight=0.25, usual_spread=0.5)
+# The more outliers there are to reconstruct each other, the more their distance counts.
+CONTAMINATED_FAR_FACTOR = replace(FAR_FACTOR, weight=4.0)
 
 # The steps around the views
 
 IMAGE_SUMMARY = Summary(
     side=16, energy=EdgeEnergy(n_scales=4, norm=1, with_ratios=False), energy_side=48
 )
+SUMMARY_UNITS = SummaryUnits(summary=IMAGE_SUMMARY, brightness_step=0.05)
 QUALITY_CHECK = ImageQuality(
     features=EdgeEnergy(n_scales=5, norm=1, with_ratios=True),
     tolerance=4.0,
@@ -346,7 +352,6 @@ QUALITY_CHECK = ImageQuality(
     least_ratio_spread=0.05,
     doubled_at=4,
 )
-ALIGNMENT = Alignment(least=0.2, n_images=128)
 IMAGE_COMBINING = Combining(order=5.0, spread=0.15, prior_samples=10, most_gain=3.0)
 ROW_COMBINING = Combining(order=12.0, spread=0.15, prior_samples=3, most_gain=20.0)
 PRODUCT_SEARCH = ProductSearch(
@@ -385,6 +390,9 @@ SPLITTING = Splitting(
     least_share=0.1,
     most_held_out=5000,
 )
+MOST_KEPT = 1000  # images whose every position goes to disk, at up to 5 MB each
+POSITION_SPLITTING = replace(SPLITTING, n_held_out=MOST_KEPT / 4)
+DICTIONARY_SPLITTING = replace(SPLITTING, n_held_out=math.inf)  # which is cheap at any size
 ROTATION = Rotation(
     enough_images=64,
     usual_area=RESNET_SIDE**2,
@@ -414,7 +422,6 @@ ROW_PROBING = replace(PROBING, known=KnownAnomalies(clues=(), onset=-1.0), most_
 WIDE_SKETCH, NARROW_SKETCH, MOST_WIDE_SKETCHES = 512, 64, 2000
 MOST_FRAMES = 1000  # of each video
 N_STRETCHES = 6  # that a product's only video is cut into
-MOST_KEPT = 1000  # images whose every position goes to disk, at up to 5 MB each
 MOST_CODED = 2048  # images whose codes make a dictionary
 MOST_VALIDATED = 256  # rows that give the held-out loss of an epoch
 N_LEVELLED = 16  # samples of each product on which the final fit is compared with the folds
@@ -424,296 +431,3 @@ FLAGGED_SIGMA, MOST_FLAGGED = 4.5, 0.15
 # What `contamination` keeps out of the folds and then out of the final fit, in multiples of it.
 # That is more than its share, because some anomalies hide among hard normal samples.
 SUSPECTS, MOST_SUSPECTS, AUTO_CONTAMINATION = (6, 3), 0.6, 0.07
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """All that a fit needs to know, beside the data.
-
-    Parameters
-    ----------
-    views : dict of ViewRecipe
-    formula : Formula
-        Its parts are not fitted yet.
-    summary, summary_scaling : Features, Scaling
-        What products, look-alikes and isolated images are found by.
-    look_alikes : LookAlikes
-    product_search : ProductSearch
-    finds_products : bool
-        Whether to seek products where the user names none.
-    isolation : Isolation, optional
-    splitting : Splitting
-    combining : Combining
-    drops_flagged : bool
-        Leave the samples that are flagged out of fold out of the final fit. A network would learn
-        an anomaly among them by heart, and then pass it.
-    probing : Probing, optional
-        If there are known anomalies.
-    """
-
-    views: dict[str, ViewRecipe]
-    formula: Formula
-    summary: Features
-    summary_scaling: Scaling
-    look_alikes: LookAlikes
-    product_search: ProductSearch
-    finds_products: bool
-    isolation: Isolation | None
-    splitting: Splitting
-    combining: Combining
-    drops_flagged: bool
-    probing: Probing | None = None
-
-
-def working_size(params: Parameters, native: Size) -> Size:
-    """The size that images are brought to under `image_size="auto"`."""
-    if params.preset:
-        return PIXEL_SIDE, PIXEL_SIDE
-    if params.backbone is None:
-        return _at_most(native, EDGE_SIDE if _is_composite(params) else PIXEL_SIDE)
-    # In multiples of the stride of the automatic backbones.
-    most, multiple = (POOLED_SIDE, 14) if params.pooling == "mean" else (RESNET_SIDE, 16)
-    side = min(max(MOST_ZOOM * _side(native), LEAST_BACKBONE_SIDE), _stretched(most, native))
-    return size_with_area(native, side, multiple)
-
-
-def choose_views(
-    params: Parameters, form: InputFormat, n_samples: int, backbones: dict[str, Backbone]
-) -> Views:
-    """The views of `n_samples` in `form`, with the result of `choose_backbones`."""
-    if form.size is None:
-        return _of_table(params, form.shape[0])
-    if params.backbone is not None:
-        views, formula = _with_backbones(params, form.size, n_samples, backbones)
-    elif backbones:
-        views, formula = _with_edges(params, form.size, n_samples)
-    else:
-        views, formula = _alone("pixels", pixels(params, form.size, params.pooling))
-    return views, replace(formula, quality=QUALITY_CHECK if _is_composite(params) else None)
-
-
-def recipe_for(
-    params: Parameters, form: InputFormat, views: dict[str, ViewRecipe], formula: Formula
-) -> Recipe:
-    """`views`, and the steps around them."""
-    is_papers_score = _is_plain(params) and params.backbone is None
-    search = ROW_PRODUCT_SEARCH if form.is_table else PRODUCT_SEARCH
-    if params.contamination:
-        search = replace(search, least_share=CONTAMINATED_LEAST_SHARE)
-    if form.is_table:
-        is_cheap = views[formula.main_view].plan.architecture.is_dictionary  # at any size
-        return Recipe(
-            views=views,
-            formula=formula,
-            summary=Features(),
-            summary_scaling=_table_scaling(COLUMNS, form.shape[0]),
-            look_alikes=ALIKE_ROWS,
-            product_search=search,
-            finds_products=not is_papers_score,
-            isolation=None,
-            splitting=replace(SPLITTING, n_held_out=math.inf) if is_cheap else SPLITTING,
-            combining=ROW_COMBINING,
-            drops_flagged=False,
-        )
-    is_costly = any(isinstance(view.sampling, PositionSampling) for view in views.values())
-    return Recipe(
-        views=views,
-        formula=formula,
-        summary=IMAGE_SUMMARY,
-        summary_scaling=SummaryUnits(summary=IMAGE_SUMMARY, brightness_step=0.05),
-        look_alikes=ALIKE_IMAGES,
-        product_search=search,
-        finds_products=not is_papers_score,
-        isolation=ISOLATION,
-        splitting=replace(SPLITTING, n_held_out=MOST_KEPT / 4) if is_costly else SPLITTING,
-        combining=IMAGE_COMBINING,
-        drops_flagged=not is_papers_score,
-    )
-
-
-def choose_probing(views: dict[str, ViewRecipe], row_scaler: Scaler | None) -> Probing:
-    """How to learn from known anomalies. A table's rows are scaled by `row_scaler` for that."""
-    if row_scaler:
-        return ROW_PROBING.of({RowClues(view="rows", scaler=row_scaler): ROW_PROBE})
-    fittings: dict[Clues, ProbeFitting] = {}
-    details = [name for name, view in views.items() if isinstance(view.sampling, PositionSampling)]
-    if details:  # a transformer's, if there is one
-        fittings[PeakClues(view=details[-1], count=N_PEAKS)] = PEAK_PROBE
-    wholes = [name for name, view in views.items() if isinstance(view.features, Pooled)]
-    if wholes or not details:
-        fittings[WholeClues(views=tuple(wholes), summary=None if wholes else IMAGE_SUMMARY)] = (
-            WHOLE_PROBE
-        )
-    return PROBING.of(fittings)
-
-
-def choose_backbones(params: Parameters, form: InputFormat) -> dict[str, Backbone]:
-    """The backbones that `params` ask for, by name."""
-    size = form.size
-    if size is None:
-        return {}
-    if params.backbone is None:
-        if not _is_composite(params) or _side(size) <= SMALL_SIDE:
-            return {}
-        # Small images are enlarged, or a few positions would cover all of them.
-        zoom = min(max(EDGE_SIDE / _side(size), 1), MOST_ZOOM)
-        zoomed = [max(zoom * side, 16) for side in size]
-        return {"edges": edge_backbone(EDGE_FILTERS, form, zoomed, LONGEST_TILE)}
-
-    def load(choice: object, size: Size, blocks: tuple[int, ...]) -> Backbone:
-        strides = None if params.pooling == "mean" else DETAIL_STRIDES
-        revision = REVISIONS.get(choice) if isinstance(choice, str) else None
-        tiles = LONGEST_TILE, LONGEST_TRANSFORMER_TILE
-        recipe = BackboneRecipe(choice, size, blocks, strides, *tiles, revision)  # type: ignore[arg-type]
-        return load_backbone(recipe, form)
-
-    is_auto = isinstance(params.backbone, str) and params.backbone == "auto"
-    if params.pooling == "mean":
-        return {"only": load(DINO if is_auto else params.backbone, size, WHOLE_BLOCKS)}
-    if params.pooling == "peak":
-        return {"only": load(RESNET if is_auto else params.backbone, size, DETAIL_BLOCKS)}
-    if not is_auto:
-        return {"only": load(params.backbone, size, DETAIL_BLOCKS + WHOLE_BLOCKS)}
-    # The two fail on different defects.
-    dino_size = size_with_area(size, max(_stretched(DINO_SIDE, size), _side(size) / 2), 14)
-    return {
-        "resnet": load(RESNET, size, DETAIL_BLOCKS),
-        "dino": load(DINO, dino_size, DETAIL_BLOCKS + WHOLE_BLOCKS),
-    }
-
-
-def _alone(name: str, view: ViewRecipe) -> Views:
-    maps = MapProduct.of(name)
-    factor = Factor(reason="detail" if isinstance(view.pooling, Peak) else "whole", maps=maps)
-    return {name: view}, Formula(factors=(factor,), heat=maps, main_view=name)
-
-
-def _of_table(params: Parameters, n_columns: int) -> Views:
-    near = rows(params, n_columns)
-    views, formula = _alone("rows", near)
-    formula = replace(formula, heat_pools_to_score=True)
-    if params.pooling != "auto" or not near.plan.architecture.is_dictionary:
-        return views, formula
-    views["distance"] = replace(near, plan=LANDMARKS, error=replace(DICTIONARY_ERROR, valleys=None))
-    # The more outliers there are to reconstruct each other, the more their distance counts.
-    weight = 4.0 if params.contamination else 0.25
-    factors = (
-        Factor(reason="detail", maps=MapProduct.of("rows"), weight=1, usual_spread=1.0),
-        Factor(reason="whole", maps=MapProduct.of("distance"), weight=weight, usual_spread=0.5),
-    )
-    return views, replace(formula, factors=factors)
-
-
-def _with_edges(params: Parameters, size: Size, n_samples: int) -> Views:
-    is_sparse = sparsity_of(params) > 0
-    whole = pixels(params, _at_most(size, WHOLE_SIDE, stretches=False), "mean")
-    edges = Positions(backbone="edges", largest_grid=None, neighbourhood=1)
-    views = {
-        "pixels": replace(whole, plan=replace(whole.plan, step_growth=19)),
-        "edges": by_position(
-            edges, SPARSE_EDGES if is_sparse else DENSE_POSITIONS, 0.01, 0.5, 0.15
-        ),
-        "layout": layout("edges", is_sparse),
-        "pooled": pooled(Pooled(backbone="edges", radius=0.12), POOLED_DICTIONARY),
-    }
-    share = _share_of_wholes(size)
-    factors = (
-        Factor(reason="detail", maps=MapProduct.of("edges"), weight=1, usual_spread=0.12),
-        _layout_factor(3 * share),
-        _whole_factor("pixels", 5 * share, usual_spread=0.3, least_share=0.004),
-        _whole_factor("pooled", 0.25 * share, usual_spread=0.5, least_share=1),
-    )
-    return views, Formula(factors=factors, heat=MapProduct.of("edges"), main_view="pixels")
-
-
-def _with_backbones(
-    params: Parameters, size: Size, n_samples: int, backbones: dict[str, Backbone]
-) -> Views:
-    is_sparse = sparsity_of(params) > 0
-    first, last = next(iter(backbones)), next(reversed(backbones))
-    if params.pooling == "mean":
-        features = Pooled(backbone=last, radius=0.12)
-        return _alone("pooled", pooled(features, DICTIONARY if is_sparse else DENSE_POOLED))
-    details = dict(_detail(params, size, *pair) for pair in backbones.items())
-    main_view = next(iter(details))
-    if params.pooling == "peak":
-        return _alone(main_view, details[main_view])
-
-    share = _share_of_wholes(size)
-    powers = dict.fromkeys(details, 1 / len(details))
-    if len(details) == 2:  # of a few small images, the transformer learns more
-        powers[main_view] /= 1 + (12 * share**2 / n_samples) ** 2
-    whole_plan = POOLED_DICTIONARY if is_sparse else DENSE_POOLED
-    layers = backbones[last].spec.maps_of_blocks(WHOLE_BLOCKS)
-    views = {
-        **details,
-        "layout": layout(first, is_sparse),
-        "pooled": pooled(Pooled(backbone=last, radius=0.12, layers=layers), whole_plan),
-        "subject": pooled(Pooled(backbone=last, radius=10.0, layers=(-1,)), whole_plan),
-    }
-    detail = MapProduct(powers=powers, grid_view=main_view)
-    factors = (
-        Factor(reason="detail", maps=detail, weight=1, usual_spread=0.1),
-        _layout_factor(1.5 * share),
-        _whole_factor("pooled", 1.6 * share, usual_spread=0.3, least_share=0.25),
-        _whole_factor("subject", 1.6 * share, usual_spread=0.4, least_share=0.25),
-    )
-    return views, Formula(factors=factors, heat=detail, main_view=main_view)
-
-
-def _detail(
-    params: Parameters, size: Size, name: str, backbone: Backbone
-) -> tuple[str, ViewRecipe]:
-    is_sparse, is_plain = sparsity_of(params) > 0, params.error == "plain"
-    if backbone.spec.is_transformer:
-        layers = backbone.spec.maps_of_blocks(DETAIL_BLOCKS) or ()
-        tokens = Tokens(backbone=name, layers=layers, centring=0.7)
-        plan = SPARSE_TOKENS if is_sparse else DENSE_POSITIONS
-        return "tokens", by_position(tokens, plan, 0.15, relative=0 if is_plain else 0.4)
-    grid = math.ceil(max(RESNET_SIDE, *size) / 8)
-    positions = Positions(backbone=name, largest_grid=grid, neighbourhood=3)
-    plan = SPARSE_POSITIONS if is_sparse else DENSE_POSITIONS
-    return "positions", by_position(positions, plan, 0.05, relative=0 if is_plain else 0.7)
-
-
-def _whole_factor(view: str, weight: float, usual_spread: float, least_share: float) -> Factor:
-    variety = ColourVariety(least=least_share, halved_at=0.003, n_images=48)
-    maps = MapProduct.of(view)
-    return Factor(
-        reason="whole", maps=maps, weight=weight, usual_spread=usual_spread, relevance=variety
-    )
-
-
-def _layout_factor(weight: float) -> Factor:
-    maps = MapProduct.of("layout")
-    return Factor(reason="layout", maps=maps, weight=weight, usual_spread=0.25, relevance=ALIGNMENT)
-
-
-def _share_of_wholes(size: Size) -> float:
-    """A large size asks for small defects, which the views of the whole must not drown."""
-    return min(1, RESNET_SIDE / _side(size))
-
-
-def _is_plain(params: Parameters) -> bool:
-    return params.error == "plain" or params.preset is not None
-
-
-def _is_composite(params: Parameters) -> bool:
-    """The papers' own score is of the whole image's pixels alone."""
-    return params.pooling == "auto" and not (_is_plain(params) and params.backbone is None)
-
-
-def _side(size: Size) -> float:
-    return math.sqrt(math.prod(size))
-
-
-def _stretched(side: float, native: Size) -> float:
-    aspect = min(max(native) / min(native), 16 * LONGEST_ASPECT)
-    return side * math.sqrt(max(aspect / LONGEST_ASPECT, 1))
-
-
-def _at_most(native: Size, side: int, stretches: bool = True) -> Size:
-    most = _stretched(side, native) if stretches else side
-    is_reduced = _side(native) > most
-    longest = max(8 * side, 64 * min(*native, side // 2) * stretches)
-    return size_with_area(native, min(_side(native), most), 4 if is_reduced else 1, longest)

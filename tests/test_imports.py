@@ -14,6 +14,7 @@ LAYERS = [
     {"scoring"},
     {"splitting"},
     {"recipes"},
+    {"choosing"},
     {"training"},
     {"detectors"},
     {"_display", "_onnx"},

@@ -15,6 +15,7 @@ from sklearn.feature_extraction.image import extract_patches_2d
 from sklearn.metrics import roc_auc_score
 
 from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector, recipes
+from skad.choosing import choose_views
 from skad.features import Features
 from skad.nn import ACB, Backbone, BackboneSpec, EdgeFilters
 from skad.scoring import Factor, MapProduct
@@ -220,7 +221,6 @@ def test_a_new_view_is_one_line_of_a_recipe_and_one_part(monkeypatch):
         factor = Factor(reason="whole", maps=MapProduct.of("histogram"), usual_spread=0.3)
         return views, replace(formula, factors=(*formula.factors, factor))
 
-    choose_views = recipes.choose_views
     monkeypatch.setattr("skad.training._preparation.choose_views", with_histogram)
     detector = SparseCAEDetector(**QUICK).fit(boards(12))
     monkeypatch.undo()

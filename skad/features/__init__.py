@@ -10,7 +10,15 @@ from skad.features._backbones import (
 from skad.features._categories import LevelEmbedding
 from skad.features._columns import Blending, ColumnMap
 from skad.features._extractor import QUALITY, SUMMARY, Extracted, Extractor, Features, identity_of
-from skad.features._images import EdgeEnergy, Layout, Pixels, Pooled, Positions, Summary, Tokens
+from skad.features._images import (
+    EdgeEnergy,
+    Layout,
+    Pixels,
+    Positions,
+    Summary,
+    Tokens,
+)
+from skad.features._pooled import Colours, Pooled, Texture
 from skad.features._roi import pixels_inside, positions_inside, read_roi, roi_at
 from skad.features._rotation import Rotation, rotated
 from skad.features._sampling import (
@@ -42,6 +50,7 @@ __all__ = [
     "Affine",
     "BackboneRecipe",
     "Blending",
+    "Colours",
     "ColumnMap",
     "EdgeEnergy",
     "Extracted",
@@ -64,6 +73,7 @@ __all__ = [
     "SummaryUnits",
     "TableScaler",
     "TableScaling",
+    "Texture",
     "Tokens",
     "TrainingRows",
     "TrainingSet",

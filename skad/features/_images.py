@@ -1,4 +1,4 @@
-"""The features of images: their pixels, and what is made of a backbone's maps."""
+"""The features of images that keep their positions, and the few that compare whole images."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from skad.features._extractor import Extracted, Features
-from skad.features._roi import positions_inside
 from skad.nn import greyscale, halve, rescale, stack
 
 
@@ -86,53 +85,13 @@ class Layout(Features):
         height, width = maps[-1].shape[2:]
         shrink = min(1, self.side / math.sqrt(height * width))
         grid = max(1, round(height * shrink)), max(1, round(width * shrink))
-        return torch.cat([_shrink(layer, grid) for layer in maps], dim=1)
+        return torch.cat([shrink_to(layer, grid) for layer in maps], dim=1)
 
 
-def _shrink(layer: Tensor, grid: tuple[int, int]) -> Tensor:
+def shrink_to(layer: Tensor, grid: tuple[int, int]) -> Tensor:
     """Averaging whole blocks first is much faster than resizing at once."""
     block = [max(1, side // cells) for side, cells in zip(layer.shape[2:], grid, strict=True)]
     return rescale(F.avg_pool2d(layer, block, ceil_mode=True).float(), grid)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Pooled(Features):
-    """One vector for each image: its normalised features, averaged with most weight at the centre.
-
-    Parameters
-    ----------
-    radius : float
-        The distance from the centre at which the weight has fallen to a quarter, as a share of
-        the image's side. The subject tends to be central, and the clutter not.
-    layers : tuple of int, optional
-        Which of the backbone's maps to take. By default, all.
-    """
-
-    radius: float
-    layers: tuple[int, ...] | None = None
-
-    def __call__(self, batch: Extracted) -> Tensor:
-        means = [(m * self.weights(m, batch.inside)).sum((2, 3)) for m in self.normalised(batch)]
-        return torch.cat(means, dim=1)
-
-    def normalised(self, batch: Extracted) -> list[Tensor]:
-        """The maps that are averaged."""
-        maps = self.maps_of(batch)
-        if self.layers is not None:
-            maps = [maps[layer] for layer in self.layers]
-        return [F.layer_norm(m.float().movedim(1, -1), m.shape[1:2]).movedim(-1, 1) for m in maps]
-
-    def weights(self, layer: Tensor, inside: Tensor | None) -> Tensor:
-        """The weight of each position of `layer`. They sum to 1."""
-        rows, columns = (
-            (torch.arange(size, dtype=torch.float32, device=layer.device) + 0.5) / size - 0.5
-            for size in layer.shape[2:]
-        )
-        squared_distances = rows[:, None].square() + columns.square()
-        weights = (1 + squared_distances / self.radius**2) ** -2
-        if inside is not None:
-            weights = weights * positions_inside(inside, weights.shape)
-        return weights / weights.sum()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -192,7 +151,7 @@ class Summary(Features):
         images = batch.samples.float()
         block = [max(1, side // self.energy_side) for side in images.shape[2:]]
         images = F.avg_pool2d(images, block, ceil_mode=True)
-        thumbnail = _shrink(images, self._grid(batch.samples.shape[1:]))
+        thumbnail = shrink_to(images, self._grid(batch.samples.shape[1:]))
         energies = self.energy(replace(batch, samples=images))
         return torch.cat([thumbnail.flatten(1), energies], dim=1)
 

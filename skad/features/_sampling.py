@@ -14,7 +14,7 @@ from torch import Tensor
 from skad._parts import Part
 from skad.features._scaling import Scaler
 from skad.features._training_set import TrainingSet
-from skad.inputs import ArraySamples, Rows, Samples, Subset
+from skad.inputs import Rows, Samples, Subset, TensorSamples
 from skad.nn import has_missing
 
 POSITIONS_AT_ONCE = 2**12  # which stay in a processor's cache
@@ -83,10 +83,9 @@ class PositionSampling(Sampling):
         candidates = data.positions(n_candidates, n_images)
         with as_precise_as(candidates, data.device):
             pieces = [scaler(x.to(data.device)).cpu() for x in candidates.split(POSITIONS_AT_ONCE)]
-        scaled = torch.cat(pieces)
-        odds = mean_square(scaled).double().numpy() + 1e-9
-        picks = np.random.default_rng(data.seed).choice(len(scaled), count, p=odds / odds.sum())
-        return TrainingRows(ArraySamples(scaled[picks].float().numpy()), _as_it_is)
+        odds = torch.cat([mean_square(piece) for piece in pieces]).double().numpy() + 1e-9
+        picks = np.random.default_rng(data.seed).choice(len(odds), count, p=odds / odds.sum())
+        return TrainingRows(Subset(TensorSamples(torch.cat(pieces)), picks), _as_it_is)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -194,7 +194,7 @@ class Standardisation(Scaling):
     ----------
     prior_samples : float
         Variances are drawn towards their mean as if by this many more samples. Of a few, one
-        feature's may be small by chance.
+        feature's may be small by chance. With infinitely many, all features get one scale.
     n_samples : int
         How many samples it looks at.
     """
@@ -207,7 +207,8 @@ class Standardisation(Scaling):
         if bounded:
             return Affine.onto_unit_range(rows.amin(0), rows.amax(0))
         variances = rows.var(0, correction=0)
-        variances = variances + variances.mean() * self.prior_samples / len(rows)
+        prior_share = 1 - len(rows) / (len(rows) + self.prior_samples)
+        variances = torch.lerp(variances, variances.mean(), prior_share)
         variances = torch.where(variances > torch.finfo(torch.float32).tiny, variances, 1)
         return Affine(mean=rows.mean(0).float(), weight=variances.rsqrt().float())
 

@@ -42,6 +42,19 @@ class ArraySamples:
         return to_tensor(self.array[rows])
 
 
+class TensorSamples:
+    """Rows that are a tensor already, in any of torch's dtypes."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape, self.is_costly = tensor, tuple(tensor.shape[1:]), False
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def read(self, rows: Rows) -> Tensor:
+        return self.tensor.index_select(0, torch.from_numpy(rows))
+
+
 class Subset:
     """Some rows of other samples."""
 

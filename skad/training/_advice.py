@@ -7,10 +7,10 @@ import numpy as np
 
 from skad._parameters import Parameters
 from skad._warn import warn
+from skad.choosing import Recipe
 from skad.features import SUMMARY, Extractor
 from skad.inputs import Frame, Pictures, Rows
 from skad.nn import Plan
-from skad.recipes import Recipe
 from skad.scoring import ImageError, PositionError, RowError, without_outliers
 from skad.training._reading import FeatureStore
 

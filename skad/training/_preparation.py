@@ -5,18 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from skad.choosing import Recipe, choose_backbones, choose_probing, choose_views, recipe_for
 from skad.features import SUMMARY, Extractor, Features, PositionSampling, pixels_inside, read_roi
 from skad.inputs import InputFormat, Rows, Subset
-from skad.recipes import (
-    IMAGE_SUMMARY,
-    MOST_KEPT,
-    ROTATION,
-    Recipe,
-    choose_backbones,
-    choose_probing,
-    choose_views,
-    recipe_for,
-)
+from skad.recipes import IMAGE_SUMMARY, MOST_KEPT, ROTATION
 from skad.training._device import place
 from skad.training._reading import FeatureStore, Reader, Survey
 from skad.training._structure import Structure

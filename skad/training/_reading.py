@@ -15,6 +15,7 @@ from torch import Tensor
 
 from skad._parameters import Parameters
 from skad._warn import warn
+from skad.choosing import working_size
 from skad.features import Extractor, Features, TrainingSet, rotated
 from skad.inputs import (
     Chained,
@@ -29,7 +30,6 @@ from skad.inputs import (
     read_chunks,
     samples_in,
 )
-from skad.recipes import working_size
 from skad.splitting import fingerprints
 from skad.training._distributed import Processes
 

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from skad._warn import warn
+from skad.choosing import Recipe
 from skad.features import SUMMARY, Scaler, Summary
 from skad.inputs import InputFormat, Rows, read_chunks
-from skad.recipes import MOST_WIDE_SKETCHES, N_STRETCHES, NARROW_SKETCH, WIDE_SKETCH, Recipe
+from skad.recipes import MOST_WIDE_SKETCHES, N_STRETCHES, NARROW_SKETCH, WIDE_SKETCH
 from skad.scoring import ProductName, Products
 from skad.splitting import sketch
 from skad.training._reading import FeatureStore

@@ -10,10 +10,11 @@ import torch
 from skorch.callbacks import LRScheduler
 
 from skad._parameters import Parameters, chosen, named_callbacks, sparsity_of
+from skad.choosing import Recipe
 from skad.features import Scaler, TrainingSet
 from skad.inputs import InputFormat, Rows, chunk_length
 from skad.nn import Architecture, Autoencoder, Ensemble, Loss, Objective, Plan
-from skad.recipes import MOST_CODED, MOST_VALIDATED, Recipe
+from skad.recipes import MOST_CODED, MOST_VALIDATED
 from skad.scoring import Formula, Measurements, Scorer, View, ViewRecipe
 from skad.training._batches import Batches, ScaledRows
 from skad.training._callbacks import EpochLoss, Schedule
@@ -191,7 +192,7 @@ class Trainer:
         data, count = self._data(name, rows), round(plan.n_starting_rows * growth)
         samples, scale = recipe.sampling.rows(data, _scaler_of(recipe), count)
         scaled = scale(samples.read(np.arange(len(samples))).to(data.device)).cpu()
-        network.start_from(scaled, torch.Generator().manual_seed(self.seed))
+        network.start_from(scaled.float(), torch.Generator().manual_seed(self.seed))
 
     def _new_networks(self, recipes: dict[str, ViewRecipe]) -> dict[str, Autoencoder]:
         generator = torch.Generator().manual_seed(self.seed)

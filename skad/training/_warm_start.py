@@ -8,9 +8,10 @@ import numpy as np
 
 from skad._parameters import Parameters, changed_parameters, sparsity_of
 from skad._warn import warn
+from skad.choosing import Views
 from skad.inputs import Rows
 from skad.nn import Autoencoder, Dictionary
-from skad.recipes import FEWEST_NEW, QUALITY_CHECK, Views
+from skad.recipes import FEWEST_NEW, QUALITY_CHECK
 from skad.scoring import ViewRecipe
 from skad.training._model import Model
 from skad.training._trainer import Trainer
