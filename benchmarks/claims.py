@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.common import SEEDS, Row, data_folder, each, resumable, show
 from benchmarks.data import ham10000, lesion_aucs, named
-from benchmarks.future_work import CornerAutoencoder, ManifoldAutoencoder
+from benchmarks.future_work import CornerAutoencoder, ManifoldAutoencoder, NormalisedACBAutoencoder
 from skad import ACBAutoencoder, CAEDetector, MultiHypothesisAE, SparseCAEDetector
 
 VARIANTS = {
@@ -20,6 +20,7 @@ VARIANTS = {
     "sparse, 0.6": SparseCAEDetector(sparsity=0.6),
     "sparse, 0.1, manifold": ManifoldAutoencoder(sparsity=0.1),
     "ACB": ACBAutoencoder(),
+    "ACB, batch norm on each branch": NormalisedACBAutoencoder(),
     "corner blocks": CornerAutoencoder(),
     "3 decoders, independent": MultiHypothesisAE(training="independent"),
     "3 decoders, winner takes all": MultiHypothesisAE(training="winner_takes_all"),

@@ -24,6 +24,7 @@ class Split(NamedTuple):
     train: np.ndarray
     test: np.ndarray
     y: np.ndarray  # of `test`: +1 normal, -1 anomaly
+    kinds: np.ndarray | None = None  # of `test`: each sample's class
 
 
 @functools.cache
@@ -77,11 +78,15 @@ def image_sets(data: Path) -> dict[str, Path]:
     return defect_sets(data) | varied_sets(data)
 
 
-def image_split(data: Path, name: str) -> Split:
-    """The paths of one of `image_sets`."""
+def image_split(data: Path, name: str, seed: int = 0) -> Split:
+    """The paths of one of `image_sets`, or "skin": a few of HAM10000. `seed` orders `train`."""
+    if name == "skin":
+        train, test = (load_ham10000(data / "ham10000", subset=s) for s in ("train", "test"))
+        nevi = np.random.default_rng(seed).permutation(train.X[:300])
+        return Split(nevi, test.X[:400], test.y[:400], test.classes[:400])
     folder = image_sets(data)[name]
-    train, test = (load_mvtec(folder, subset=s) for s in ("train", "test"))
-    return Split(train.X, test.X, test.y)
+    train, test = load_mvtec(folder, random_state=seed), load_mvtec(folder, subset="test")
+    return Split(train.X, test.X, test.y, test.classes)
 
 
 def table_names(data: Path) -> list[str]:

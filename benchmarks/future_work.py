@@ -1,9 +1,14 @@
-"""The thesis's two ideas for future work, and an example of extending skad through its hooks."""
+"""Three ideas that skad leaves out, and examples of extending it through its hooks.
 
+Two are the thesis's future work, and one is ACNet's batch norm on each branch.
+"""
+
+import copy
 from dataclasses import dataclass
 
 import torch
 from torch import Generator, Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 from skad import CAEDetector, SparseCAEDetector
 from skad.nn import ACB, Architecture, Autoencoder, Loss, Objective, Output
@@ -24,7 +29,42 @@ class CornerBlock(ACB):
         return self.square.weight + self.mask * self.corners
 
 
+class NormalisedBlock(ACB):
+    """As in ACNet, each of the three branches has a batch norm of its own."""
+
+    def __init__(self, conv: nn.Conv2d | nn.ConvTranspose2d) -> None:
+        super().__init__(conv)
+        self.horizontal.data.copy_(conv.weight[:, :, self.rows].flip(-1))  # zeros have no norm
+        self.vertical.data.copy_(conv.weight[..., self.columns].flip(-2))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(conv.out_channels) for _ in range(3))
+        for norm in self.norms:
+            nn.init.constant_(norm.weight, 1 / 3)
+
+    def branches(self) -> list[Tensor]:
+        """Each branch's kernel, at the square one's size."""
+        top, left = self.rows.start, self.columns.start
+        horizontal = nn.functional.pad(self.horizontal, (0, 0, top, top))
+        return [self.square.weight, horizontal, nn.functional.pad(self.vertical, (left, left))]
+
+    def forward(self, x: Tensor) -> Tensor:
+        pairs = zip(self.norms, self.branches(), strict=True)
+        return sum(norm(self.square.convolve(x, kernel)) for norm, kernel in pairs)
+
+    def fold(self) -> nn.Conv2d | nn.ConvTranspose2d:
+        folded = []
+        for norm, kernel in zip(self.norms, self.branches(), strict=True):
+            conv = copy.deepcopy(self.square).eval()
+            conv.weight.data.copy_(kernel)
+            folded.append(fuse_conv_bn_eval(conv, norm.eval(), transpose=conv.transposed))
+        total, *others = folded
+        total.weight.data += sum(conv.weight for conv in others)
+        total.bias.data += sum(conv.bias for conv in others)
+        return total
+
+
 class CornerAutoencoder(CAEDetector):
+    block: type[ACB] = CornerBlock
+
     def _make_network(
         self, view: ViewRecipe, architecture: Architecture, generator: Generator
     ) -> Autoencoder:
@@ -32,8 +72,12 @@ class CornerAutoencoder(CAEDetector):
         for chain in (network.encoder, *network.decoders):
             for at, layer in enumerate(chain):
                 if min(getattr(layer, "kernel_size", [0])) >= 3:
-                    chain[at] = CornerBlock(layer)
+                    chain[at] = self.block(layer)
         return network
+
+
+class NormalisedACBAutoencoder(CornerAutoencoder):
+    block = NormalisedBlock
 
 
 class ManifoldLoss(Loss):

@@ -12,8 +12,9 @@ from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from benchmarks.common import RESULTS, SEEDS, Row, each, resumable, show
+from benchmarks.common import SEEDS, Row, each, resumable, show
 from benchmarks.data import TABLES, Split, encoded, image_sets, image_split
+from benchmarks.defects import SETTINGS
 from benchmarks.features import pooled_features
 from skad import SparseCAEDetector
 
@@ -21,25 +22,35 @@ COUNTS = (5, 10)
 FEWEST_ANOMALIES = 20
 WITHOUT, WITH = "skad, no labels", "skad, use_anomalies"
 TABLE_FAMILIES = ("adbench", "oddbench")
-IMAGE_SETTINGS = {
-    "images": {},
-    "images-backbone": {"backbone": "auto", "memory": RESULTS / "features"},
-}
+IMAGE_SETTINGS = {"images": SETTINGS["none"], "images-backbone": SETTINGS["backbone"]}
+ONE_KIND = "5 of one kind"
 
 
 class Draw(NamedTuple):
     split: Split  # its `train` ends in the known anomalies, which its `test` lacks
     train_y: np.ndarray  # +1 normal, -1 anomaly
+    tested: np.ndarray  # which of the whole test set are in its `test`
 
 
 def draw_known(split: Split, count: int, seed: int) -> Draw:
     """Move `count` anomalies from the test set to the training set."""
     anomalies = np.flatnonzero(split.y == -1)
     known = np.random.default_rng(seed).permutation(anomalies)[:count]
-    rest = np.setdiff1d(np.arange(len(split.y)), known)
+    return _moved(split, known, np.setdiff1d(np.arange(len(split.y)), known))
+
+
+def draw_one_kind(split: Split, seed: int) -> Draw:
+    """Five anomalies of one kind train, and only the other kinds test."""
+    rng = np.random.default_rng(seed)
+    kinds, counts = np.unique(split.kinds[split.y == -1], return_counts=True)
+    is_shown = split.kinds == rng.choice(kinds[counts >= 5])
+    return _moved(split, rng.permutation(np.flatnonzero(is_shown))[:5], np.flatnonzero(~is_shown))
+
+
+def _moved(split: Split, known: np.ndarray, tested: np.ndarray) -> Draw:
     train = np.concatenate([split.train, split.test[known]])
-    train_y = np.repeat([1, -1], [len(split.train), count])
-    return Draw(Split(train, split.test[rest], split.y[rest]), train_y)
+    train_y = np.repeat([1, -1], [len(split.train), len(known)])
+    return Draw(Split(train, split.test[tested], split.y[tested]), train_y, tested)
 
 
 def table_scores(method: str, draw: Draw, seed: int) -> np.ndarray:
@@ -74,22 +85,31 @@ def on_table(data: Path, family: str, name: str, method: str, count: int, seed: 
 
 
 @resumable
-def on_images(data: Path, family: str, name: str, count: int, seed: int) -> list[Row]:
-    draw = draw_known(image_split(data, name), count, seed)
-    train, test = draw.split.train, draw.split.test
-    scores = {}
-    for method in (WITH, WITHOUT):
-        detector = SparseCAEDetector(use_anomalies=method == WITH, random_state=seed)
-        detector.set_params(**IMAGE_SETTINGS[family])
-        scores[method] = detector.fit(train, draw.train_y).anomaly_score(test)
+def on_images(data: Path, family: str, name: str, seed: int) -> list[Row]:
+    split = image_split(data, name, seed)
+    draws: dict[int | str, Draw] = {count: draw_known(split, count, seed) for count in COUNTS}
+    if len(set(split.kinds[split.y == -1])) > 1:
+        draws[ONE_KIND] = draw_one_kind(split, seed)
+    detector = SparseCAEDetector(random_state=seed, **IMAGE_SETTINGS[family]).fit(split.train)
+    unaided = detector.anomaly_score(split.test)
     if detector.backbone:
-        regression = LogisticRegression(max_iter=1000)
-        regression.fit(pooled_features(detector, train), draw.train_y == -1)
-        scores["LogisticRegression"] = regression.decision_function(pooled_features(detector, test))
-    return [
-        {"set": name, "known": count, "method": method, "seed": seed, **judge(draw, own)}
-        for method, own in scores.items()
-    ]
+        files = [*split.train, *split.test]
+        pooled = pd.DataFrame(pooled_features(detector, files), index=files)
+
+    rows = []
+    detector.set_params(use_anomalies=True)
+    for known, draw in draws.items():
+        train, test = draw.split.train, draw.split.test
+        scores = {WITHOUT: unaided[draw.tested]}
+        scores[WITH] = detector.fit(train, draw.train_y).anomaly_score(test)
+        if detector.backbone:
+            regression = LogisticRegression(max_iter=1000, class_weight="balanced")
+            regression.fit(pooled.loc[train], draw.train_y == -1)
+            scores["LogisticRegression"] = regression.decision_function(pooled.loc[test])
+        for method, own in scores.items():
+            row = {"set": name, "known": str(known), "method": method, "seed": seed}
+            rows.append(row | judge(draw, own))
+    return rows
 
 
 def has_enough_anomalies(split: Split) -> bool:
@@ -104,20 +124,24 @@ def table_methods() -> list[str]:
     return methods
 
 
-def measure(data: Path, family: str) -> list[Row]:
+def measure(data: Path, family: str, seeds: list[int]) -> list[Row]:
     if family in IMAGE_SETTINGS:
-        names = [name for name in image_sets(data) if has_enough_anomalies(image_split(data, name))]
-        runs = each(on_images, [data], [family], names, COUNTS, SEEDS)
+        runs = each(on_images, [data], [family], [*image_sets(data), "skin"], seeds)
     else:
         list_names, load = TABLES[family]
         names = [name for name in list_names(data) if has_enough_anomalies(load(data, name, 0))]
-        runs = each(on_table, [data], [family], names, table_methods(), COUNTS, SEEDS)
+        runs = each(on_table, [data], [family], names, table_methods(), COUNTS, seeds)
     return [row for run in runs for row in run]
 
 
 def report(title: str, runs: pd.DataFrame) -> None:
     aucs = runs.pivot_table("AUC", ["known", "set"], "method", sort=False)
     show(f"{title}: AUC by set", aucs.reset_index().to_dict("records"))
+    if title in IMAGE_SETTINGS:  # the others have no error left to remove
+        unaided = aucs[WITHOUT].loc[str(COUNTS[0])]
+        is_hard = runs["set"].isin(unaided.index[unaided < 0.99])
+        runs = runs[is_hard | (runs["known"] == ONE_KIND)]
+        aucs = runs.pivot_table("AUC", ["known", "set"], "method", sort=False)
     means = runs.groupby(["known", "method", "seed"], sort=False)[["AUC", "AP"]].mean()
     means = means.droplevel("seed").reset_index()
     show(f"{title}: over all sets", means.to_dict("records"), by=["known", "method"])
@@ -135,6 +159,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds adbench/, oddbench/ and the image sets")
     parser.add_argument("--families", nargs="+", choices=families, default=families)
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     args = parser.parse_args()
     for family in args.families:
-        report(family, pd.DataFrame(measure(args.data, family)))
+        report(family, pd.DataFrame(measure(args.data, family, args.seeds)))
