@@ -173,7 +173,7 @@ def recipe_for(
             isolation=None,
             splitting=recipes.DICTIONARY_SPLITTING if is_dictionary else recipes.SPLITTING,
             combining=recipes.ROW_COMBINING,
-            drops_flagged=False,
+            drops_flagged=not is_papers_score,
         )
     has_positions = any(isinstance(view.sampling, PositionSampling) for view in views.values())
     return Recipe(
@@ -262,7 +262,9 @@ def _pixels(params: Parameters, size: Size, pooling: str) -> ViewRecipe:
         scaling = UnitRange()
     error = ImageError()
     if not _is_plain(params):
-        error = replace(recipes.PIXEL_ERROR, halves=min(size) >= recipes.LEAST_HALVED_SIDE)
+        is_small = _side(size) <= recipes.SMALL_SIDE
+        error = recipes.SMALL_PIXEL_ERROR if is_small else recipes.PIXEL_ERROR
+        error = replace(error, halves=min(size) >= recipes.LEAST_HALVED_SIDE)
     map_side = math.ceil(max(size) / (1 + error.halves))
     return ViewRecipe(
         features=Pixels(size=size),

@@ -186,6 +186,8 @@ THESIS = Plan(
 
 PIXEL_SCALING = Whitening(floor=0.003, doubled_at=0, n_positions=2**15, n_images=128)
 PIXEL_ERROR = ImageError(halves=True, relative=0.75, variance_floor=0.05)
+# In a small image, edges are outlines. In a larger one they are texture, which may be the anomaly.
+SMALL_PIXEL_ERROR = replace(PIXEL_ERROR, relative=0.25, edge_relative=0.5, edge_floor=0.01)
 LEAST_HALVED_SIDE = 16
 PIXEL_BLUR = 1 / 80  # of the error map's longer side
 PIXEL_PEAK = Peak(share=0.005)

@@ -1,5 +1,6 @@
 """From a network's reconstructions of images and feature maps to error maps."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -59,11 +60,16 @@ class ImageError(Error):
         being any less normal. Below 1, a stronger anomaly still gets a higher score.
     variance_floor : float
         Added to that variance.
+    edge_relative, edge_floor : float
+        The same for the mean square of the steps between neighbouring pixels. A plain object on a
+        dark ground has a great variance, and yet is easy to reconstruct.
     """
 
     halves: bool = False
     relative: float = 0.0
     variance_floor: float = 0.0
+    edge_relative: float = 0.0
+    edge_floor: float = 0.0
 
     def fold(self, network: Autoencoder) -> Autoencoder:
         _, height, width = network.architecture.shape
@@ -81,8 +87,17 @@ class ImageError(Error):
         if not self.relative:
             return maps
         variance = (x.square().mean((2, 3)) - x.mean((2, 3)).square()).mean(1)
-        allowance = (variance.abs() + self.variance_floor).view(-1, 1, 1) ** -self.relative
-        return [errors * allowance for errors in maps]
+        allowance = (variance.abs() + self.variance_floor) ** -self.relative
+        if self.edge_relative:
+            allowance = allowance * (_mean_squared_step(x) + self.edge_floor) ** -self.edge_relative
+        return [errors * allowance.view(-1, 1, 1) for errors in maps]
+
+
+def _mean_squared_step(images: Tensor) -> Tensor:
+    steps = [images[..., 1:] - images[..., :-1], images[:, :, 1:] - images[:, :, :-1]]
+    # By sums, since an image of one line has no steps down.
+    total = steps[0].square().sum((1, 2, 3)) + steps[1].square().sum((1, 2, 3))
+    return total / (2 * math.prod(images.shape[1:]))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
