@@ -47,8 +47,8 @@ def lesion_aucs(test: Bunch, errors: np.ndarray) -> dict[str, float]:
 
 
 @functools.cache
-def mnist(data: Path, digit: int) -> Split:
-    train, test = (load_mnist(data / "mnist", normal=digit, subset=s) for s in ("train", "test"))
+def mnist(data: Path, digit: int, folder: str = "mnist") -> Split:
+    train, test = (load_mnist(data / folder, normal=digit, subset=s) for s in ("train", "test"))
     return Split(train.X, test.X, test.y)
 
 

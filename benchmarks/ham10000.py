@@ -51,7 +51,7 @@ def features(data: Path, name: str, pooling: str, seed: int) -> list[Row]:
 if __name__ == "__main__":
     data = data_folder(__doc__)
     rows = each(pixels, [data], DETECTORS, ["mean"], SEEDS)
-    rows += each(pixels, [data], ["Sparse CAE"], ["auto"], SEEDS)
+    rows += each(pixels, [data], ["Sparse CAE", "ACB"], ["auto"], SEEDS)
     rows += [
         row for pooling in ("mean", "auto") for row in features(data, "Sparse CAE", pooling, 0)
     ]

@@ -1,4 +1,4 @@
-"""One-class MNIST: all ten digits with defaults, and the MH-AE paper's table."""
+"""One-class MNIST and Fashion-MNIST: all ten classes with defaults, and the MH-AE paper's table."""
 
 from pathlib import Path
 
@@ -29,14 +29,14 @@ DECODERS = {
 
 
 @resumable
-def ten_digits(data: Path, method: str, seed: int) -> Row:
+def ten_classes(data: Path, folder: str, method: str, seed: int) -> Row:
     aucs = []
     for digit in range(10):
-        split = mnist(data, digit)
+        split = mnist(data, digit, folder)
         if method in PEERS:
             split = Split(split.train / np.float32(255), split.test / np.float32(255), split.y)
         aucs.append(roc_auc_score(split.y, tables.normality((OURS | PEERS)[method](seed), split)))
-    return {"method": method, "digit 1": aucs[1], "worst digit": min(aucs), "mean": np.mean(aucs)}
+    return {"method": method, "class 1": aucs[1], "worst class": min(aucs), "mean": np.mean(aucs)}
 
 
 @resumable
@@ -50,7 +50,9 @@ def as_in_the_paper(data: Path, decoders: str, seed: int) -> Row:
 
 if __name__ == "__main__":
     data = data_folder(__doc__)
-    runs = each(ten_digits, [data], OURS, SEEDS) + each(ten_digits, [data], PEERS, SEEDS[:1])
-    show("Ten digits", runs, by=["method"], digits=4)
+    for folder in sorted(path.name for path in data.glob("*mnist")):
+        runs = each(ten_classes, [data], [folder], OURS, SEEDS)
+        runs += each(ten_classes, [data], [folder], PEERS, SEEDS[:1])
+        show(folder, runs, by=["method"], digits=4)
     runs = each(as_in_the_paper, [data], DECODERS, range(30))
     show("Digit 1, plain error, 30 runs", runs, by=["decoders"], digits=5)

@@ -173,7 +173,7 @@ def recipe_for(
             isolation=None,
             splitting=recipes.DICTIONARY_SPLITTING if is_dictionary else recipes.SPLITTING,
             combining=recipes.ROW_COMBINING,
-            drops_flagged=not is_papers_score,
+            drops_flagged=False,
         )
     has_positions = any(isinstance(view.sampling, PositionSampling) for view in views.values())
     return Recipe(

@@ -7,6 +7,8 @@ import joblib
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
 from sklearn.base import clone
@@ -17,6 +19,7 @@ from sklearn.metrics import roc_auc_score
 from skad import ACBAutoencoder, CAEDetector, SparseCAEDetector, recipes
 from skad.choosing import choose_views
 from skad.features import Features
+from skad.features._pooled import _matrix_logarithm
 from skad.nn import ACB, Backbone, BackboneSpec, EdgeFilters
 from skad.scoring import Factor, MapProduct
 from tests.data import QUICK, parts, small_backbone
@@ -111,6 +114,71 @@ def test_a_scratch_is_found_however_many_colours_a_product_has(n_colours):
     X, good, bad = (x - x.mean((1, 2), keepdims=True) + colours for x in (X, good, bad))
     detector = SparseCAEDetector(max_epochs=20, random_state=0).fit(X, products=np.zeros(60))
     assert detector.score(np.r_[good, bad], np.repeat([1, -1], 60)) > 0.9
+
+
+def leaves(n, seed, spotted=False):
+    """Mottled green of any shade. A spot has a tint that no leaf has, but the leaf's brightness."""
+    rng = np.random.default_rng(seed)
+    mottling = gaussian_filter(rng.normal(size=(n, 48, 48, 3)), (0, 2, 2, 0))
+    X = rng.uniform([40, 110, 30], [90, 170, 70], (n, 1, 1, 3)) + 90 * mottling
+    X[:, 20:26, 20:26] += np.multiply([70, -70, 0], spotted)
+    return X.clip(0, 255).astype(np.uint8)
+
+
+def test_the_colours_show_a_small_spot_of_a_new_tint():
+    detector = SparseCAEDetector(**QUICK).fit(leaves(60, 0))
+    X = np.r_[leaves(30, 1), leaves(30, 2, spotted=True)]
+    assert roc_auc_score(np.arange(60) >= 30, errors_of("colours", detector, X)) > 0.9
+
+
+def weaves(n, seed, crossed=False):
+    """Upright threads on one side and level ones on the other; if crossed, both all over."""
+    rng = np.random.default_rng(seed)
+    upright, level = rng.normal(0, 12, (n, 1, 48)), rng.normal(0, 12, (n, 48, 1))
+    is_left = np.arange(48) < rng.integers(16, 32, (n, 1, 1))
+    threads = (upright + level) / 2**0.5 if crossed else np.where(is_left, upright, level)
+    return (128 + threads + rng.normal(0, 1, (n, 48, 48))).astype(np.uint8)
+
+
+def test_the_texture_shows_which_edges_occur_together():
+    detector = SparseCAEDetector(**QUICK).fit(weaves(40, 0))
+    X = np.r_[weaves(20, 1), weaves(20, 2, crossed=True)]
+    assert roc_auc_score(np.arange(40) >= 20, errors_of("texture", detector, X)) > 0.95
+
+
+def errors_of(view, detector, X):
+    found, _ = detector._model.measure(detector._samples(X), verbose=0)
+    views = [factor.maps.grid_view for factor in detector._model.formula.factors]
+    return found.errors[:, views.index(view)]
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(st.integers(0, 2**31), st.floats(-2.5, 0))
+def test_the_logarithm_by_products_is_that_of_the_eigenvalues_but_for_a_constant(seed, least):
+    axes = np.linalg.qr(np.random.default_rng(seed).normal(size=(6, 6)))[0]
+    variances = np.logspace(least, 0, 6) / 100
+    covariance = torch.tensor((axes * variances) @ axes.T)
+    found = _matrix_logarithm(covariance[None], 17)[0].numpy()
+    found = axes.T @ found @ axes
+    assert_allclose(found, np.diag(np.diag(found)), atol=1e-9)
+    assert np.ptp(np.diag(found) - np.log2(variances)) < 0.5
+
+
+def garments(n, seed, pattern, torn=False):
+    """Small pictures of cloth that is lit from one side, with a random `pattern` in it."""
+    rng = np.random.default_rng(seed)
+    X = np.linspace(40, 220, 28) + rng.normal(0, pattern, (n, 14, 14)).repeat(2, 1).repeat(2, 2)
+    X[:, 10:16, 10:16] -= 85 * torn
+    return X.clip(0, 255).astype(np.uint8)
+
+
+def test_patterned_small_pictures_hide_no_tear_in_a_plain_one():
+    def normal(n, seed):
+        return np.r_[garments(n, seed, pattern=2), garments(n, seed + 1, pattern=20)]
+
+    detector = ACBAutoencoder(validation_fraction=0, max_epochs=50, random_state=0)
+    X = np.r_[normal(30, 2), garments(30, 4, pattern=2, torn=True)]
+    assert detector.fit(normal(100, 0)).score(X, np.repeat([1, -1], [60, 30])) > 0.9
 
 
 @pytest.mark.skipif("auto" not in BACKBONES, reason="downloads the default backbones")

@@ -46,8 +46,9 @@ KINDS = {
     "modes-dense": CAEDetector(**TINY),
 }
 LABELS = {"vae": np.zeros(60, int), "frame": ["good"] * 58 + ["bad"] * 2}
-LABELS |= dict.fromkeys(["products", "categories"], np.repeat([1, -1], [57, 3]))
-PRODUCTS = {"products": np.resize(["light", "dark"], 60)}
+LABELS |= {"products": np.repeat([1, -1], [15, 3]), "categories": np.repeat([1, -1], [57, 3])}
+PRODUCTS = {"products": np.resize(["light", "dark"], 18)}
+N_SAMPLES = {"auto": 18, "edges": 18, "products": 18}  # whose dictionaries would be large
 
 
 def normal_samples(kind, n, seed):
@@ -75,7 +76,7 @@ def as_input(kind, X):
 def write(kind, detector, stem):
     if isinstance(detector.backbone, str):
         detector.set_params(precision="float32")  # so that every machine gets the same results
-    X = as_input(kind, normal_samples(kind, 60, seed=0))
+    X = as_input(kind, normal_samples(kind, N_SAMPLES.get(kind, 60), seed=0))
     detector.fit(X, LABELS.get(kind), products=PRODUCTS.get(kind))
     joblib.dump(detector, f"{stem}.joblib", compress=3)
     X = normal_samples(kind, 4, seed=1)
