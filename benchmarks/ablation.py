@@ -22,6 +22,8 @@ SCALES = (0, 1 / 3, 1, 3)  # of each weight but the detail's
 def auc(run: Row, y: np.ndarray, scales: dict[str, float], multiplied: bool = True) -> float:
     """With the weight of each factor times its value in `scales`. The first is the detail."""
     factors = run["factors"]
+    if not factors:
+        return run["AUC"]
     names = ["detail", *factors["views"][1:]]
     weights = [w * scales.get(name, 1) for name, w in zip(names, factors["weights"], strict=True)]
     order = IMAGE_COMBINING.order
@@ -33,7 +35,9 @@ def study(data: Path, setting: str) -> None:
     names = list(image_sets(data))
     runs = each(of_skad, [data], names, ["sparse"], [setting], [None], SEEDS)
     labels = {name: image_split(data, name).y for name in names}
-    wholes = list(dict.fromkeys(view for run in runs for view in run["factors"]["views"][1:]))
+    wholes = list(
+        dict.fromkeys(view for run in runs for view in run["factors"].get("views", [])[1:])
+    )
 
     def by_set(scales: dict[str, float], multiplied: bool = True) -> pd.Series:
         aucs = pd.Series([auc(run, labels[run["set"]], scales, multiplied) for run in runs])

@@ -82,6 +82,8 @@ def factors_of(detector: AutoencoderDetector, X: np.ndarray) -> Row:
     model = detector._model
     found, _ = model.measure(detector._samples(detector._open(X)), verbose=0)
     combination = model.formula.combination
+    if combination is None:  # a lone factor
+        return {}
     deviations = combination.deviations(found.errors, found.products)
     return {
         "views": [factor.maps.grid_view for factor in model.formula.factors],

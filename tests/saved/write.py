@@ -15,7 +15,14 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from skad import ACBAutoencoder, CAEDetector, MultiHypothesisAE, SparseCAEDetector, VAEDetector
+from skad import (
+    ACBAutoencoder,
+    CAEDetector,
+    MultiHypothesisAE,
+    SparseCAEDetector,
+    VAEDetector,
+    recipes,
+)
 from skad.detectors._storage import FORMAT_VERSION
 from tests.data import parts, rows, small_backbone, timm_folder
 
@@ -48,7 +55,7 @@ KINDS = {
 LABELS = {"vae": np.zeros(60, int), "frame": ["good"] * 58 + ["bad"] * 2}
 LABELS |= {"products": np.repeat([1, -1], [15, 3]), "categories": np.repeat([1, -1], [57, 3])}
 PRODUCTS = {"products": np.resize(["light", "dark"], 18)}
-N_SAMPLES = {"auto": 18, "edges": 18, "products": 18}  # whose dictionaries would be large
+N_SAMPLES = {"auto": 12, "edges": 18, "products": 18}  # whose dictionaries would be large
 
 
 def normal_samples(kind, n, seed):
@@ -89,8 +96,14 @@ def write(kind, detector, stem):
 
 if __name__ == "__main__":
     here = Path(__file__).parent.resolve()
-    # Tiny backbones of the two kinds stand in for the default ones.
-    stand_ins = mock.patch.multiple("skad.recipes", RESNET="test_resnet", DINO="test_vit")
+    # Tiny backbones of each kind stand in for the default ones.
+    stand_ins = mock.patch.multiple(
+        recipes,
+        RESNET="test_resnet",
+        DINO="test_vit",
+        DINO_SIDE=48,
+        EDGE_FILTERS={**recipes.EDGE_FILTERS, "n_scales": 2},
+    )
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), stand_ins:
         for name in ("test_resnet", "test_vit"):
             Path(name).mkdir()
