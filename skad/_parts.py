@@ -23,6 +23,12 @@ class Part:
     """
 
     def __init_subclass__(cls) -> None:
+        earlier = _PARTS.get(cls.__name__, cls)
+        if earlier.__module__ != cls.__module__:  # within one module, it is only defined anew
+            raise TypeError(
+                f"Saved files name a part by its class, and {earlier.__module__} already has a "
+                f"{cls.__name__}. Choose another name."
+            )
         _PARTS[cls.__name__] = cls
 
     def to(self, device: torch.device) -> Self:

@@ -37,6 +37,7 @@ from skad.scoring import (
     Pooling,
     ProbeFitting,
     Probing,
+    Reason,
     RowClues,
     ViewRecipe,
     WholeClues,
@@ -91,7 +92,8 @@ def working_size(params: Parameters, native: Size) -> Size:
     if params.preset:
         return recipes.PIXEL_SIDE, recipes.PIXEL_SIDE
     if params.backbone is None:
-        return _at_most(native, recipes.EDGE_SIDE if _is_composite(params) else recipes.PIXEL_SIDE)
+        side = recipes.EDGE_SIDE if _has_several_views(params) else recipes.PIXEL_SIDE
+        return _at_most(native, side)
     # In multiples of the stride of the automatic backbones.
     most, multiple = recipes.RESNET_SIDE, 16
     if params.pooling == "mean":
@@ -106,7 +108,7 @@ def choose_backbones(params: Parameters, form: InputFormat) -> dict[str, Backbon
     if size is None:
         return {}
     if params.backbone is None:
-        if not _is_composite(params) or _side(size) <= recipes.SMALL_SIDE:
+        if not _has_several_views(params) or _side(size) <= recipes.SMALL_SIDE:
             return {}
         # Small images are enlarged, or a few positions would cover all of them.
         zoom = min(max(recipes.EDGE_SIDE / _side(size), 1), recipes.MOST_ZOOM)
@@ -148,7 +150,7 @@ def choose_views(
         views, formula = _with_edges(params, form)
     else:
         views, formula = _alone("pixels", _pixels(params, form.size, params.pooling))
-    quality = recipes.QUALITY_CHECK if _is_composite(params) else None
+    quality = recipes.QUALITY_CHECK if _has_several_views(params) else None
     return views, replace(formula, quality=quality)
 
 
@@ -209,7 +211,8 @@ def choose_probing(views: dict[str, ViewRecipe], row_scaler: Scaler | None) -> P
 
 def _alone(name: str, view: ViewRecipe) -> Views:
     maps = MapProduct.of(name)
-    factor = Factor(reason="detail" if isinstance(view.pooling, Peak) else "whole", maps=maps)
+    reason: Reason = "detail" if isinstance(view.pooling, Peak) else "whole"
+    factor = Factor(reason=reason, maps=maps, usual_spread=recipes.USUAL_SPREAD)
     return {name: view}, Formula(factors=(factor,), heat=maps, main_view=name)
 
 
@@ -303,7 +306,7 @@ def _with_edges(params: Parameters, form: InputFormat) -> Views:
     plan = replace(pixels.plan, step_growth=recipes.PIXEL_STEP_GROWTH_BESIDE_EDGES)
     views = {
         "pixels": replace(pixels, plan=plan),
-        "edges": _as_asked(recipes.edges(), params),
+        "edges": _with_user_options(recipes.edges(), params),
         "layout": _layout("edges", params),
         "texture": recipes.texture(),
     }
@@ -327,16 +330,16 @@ def _with_backbones(
     for name, backbone in backbones.items():
         if backbone.spec.is_transformer:
             layers = backbone.spec.maps_of_blocks(recipes.DETAIL_BLOCKS) or ()
-            details["tokens"] = _as_asked(recipes.tokens(name, layers), params)
+            details["tokens"] = _with_user_options(recipes.tokens(name, layers), params)
         else:
-            details["positions"] = _as_asked(recipes.positions(name, max(size)), params)
+            details["positions"] = _with_user_options(recipes.positions(name, max(size)), params)
     main_view = next(iter(details))
     if params.pooling == "peak":
         return _alone(main_view, details[main_view])
 
     powers = dict.fromkeys(details, 1 / len(details))
     if len(details) == 2:
-        halved_at = recipes.RESNET_HALVED_AT * _share_of_wholes(size) ** 2
+        halved_at = recipes.RESNET_HALVED_AT * _whole_image_weight(size) ** 2
         powers[main_view] /= 1 + (halved_at / n_samples) ** 2
     plan = recipes.POOLED_DICTIONARY if is_sparse else recipes.DENSE_POOLED
     whole_layers = backbones[last].spec.maps_of_blocks(recipes.WHOLE_BLOCKS)
@@ -352,7 +355,7 @@ def _with_backbones(
     return views, Formula(factors=factors, heat=heat, main_view=main_view)
 
 
-def _as_asked(view: ViewRecipe, params: Parameters) -> ViewRecipe:
+def _with_user_options(view: ViewRecipe, params: Parameters) -> ViewRecipe:
     """A view by position, with a dense code or the plain error if `params` ask for that."""
     if not sparsity_of(params):
         view = replace(view, plan=recipes.DENSE_POSITIONS)
@@ -370,12 +373,12 @@ def _beside_detail(
     factors: tuple[Factor, ...], views: dict[str, ViewRecipe], size: Size
 ) -> list[Factor]:
     """Those of `factors` that are of `views`, with their weights for images of `size`."""
-    share = _share_of_wholes(size)
+    share = _whole_image_weight(size)
     present = [factor for factor in factors if factor.maps.grid_view in views]
     return [replace(factor, weight=share * factor.weight) for factor in present]
 
 
-def _share_of_wholes(size: Size) -> float:
+def _whole_image_weight(size: Size) -> float:
     """A large size asks for small defects, which the views of the whole must not drown."""
     return min(1, recipes.RESNET_SIDE / _side(size))
 
@@ -384,7 +387,7 @@ def _is_plain(params: Parameters) -> bool:
     return params.error == "plain" or params.preset is not None
 
 
-def _is_composite(params: Parameters) -> bool:
+def _has_several_views(params: Parameters) -> bool:
     """The papers' own score is of the whole image's pixels alone."""
     return params.pooling == "auto" and not (_is_plain(params) and params.backbone is None)
 
@@ -394,12 +397,16 @@ def _side(size: Size) -> float:
 
 
 def _stretched(side: float, native: Size) -> float:
-    aspect = min(max(native) / min(native), 16 * recipes.LONGEST_ASPECT)
+    """`side`, or more for a very long image."""
+    aspect = min(max(native) / min(native), recipes.MOST_ASPECT)
     return side * math.sqrt(max(aspect / recipes.LONGEST_ASPECT, 1))
 
 
 def _at_most(native: Size, side: int, stretches: bool = True) -> Size:
-    most = _stretched(side, native) if stretches else side
+    """`native`, shrunk to the area of a square of `side`; if it `stretches`, a long one less."""
+    most, longest = float(side), 8 * side  # a strip of one line must not grow without bound
+    if stretches:
+        most = _stretched(side, native)
+        longest = max(longest, recipes.MOST_ASPECT * min(*native, side // 2))
     is_reduced = _side(native) > most
-    longest = max(8 * side, 64 * min(*native, side // 2) * stretches)
     return size_with_area(native, min(_side(native), most), 4 if is_reduced else 1, longest)

@@ -1,4 +1,4 @@
-"""Every tuned value, as data. `skad.choosing` picks among them for an input.
+"""The tuned values, as data. `skad.choosing` picks among them for an input.
 
 The parts' docstrings say what each value means. A saved detector keeps the values that it was
 fitted with, so changing one here changes no old file's scores.
@@ -89,6 +89,7 @@ PIXEL_SIDE, EDGE_SIDE, POOLED_SIDE, DINO_SIDE, RESNET_SIDE = 128, 256, 168, 252,
 WHOLE_SIDE = 68  # of the pixels beside other views, which see the details
 LEAST_BACKBONE_SIDE, MOST_ZOOM = 112, 2  # tiny images gain from enlarging
 LONGEST_ASPECT = 4  # a longer image gets more area, or its short side would lose its details
+MOST_ASPECT = 64  # beyond which it gets no more
 
 # Networks
 
@@ -288,7 +289,7 @@ def colours(black: float, white: float) -> ViewRecipe:
 ALIGNMENT = Alignment(least=0.2, n_images=128)
 VARIETY = ColourVariety(least=0.004, halved_at=0.003, n_images=48)
 BACKBONE_VARIETY = replace(VARIETY, least=0.25)
-EDGE_DETAIL_SPREAD, BACKBONE_DETAIL_SPREAD = 0.12, 0.1
+USUAL_SPREAD, EDGE_DETAIL_SPREAD, BACKBONE_DETAIL_SPREAD = 0.3, 0.12, 0.1
 RESNET_HALVED_AT = 12  # images. Of a few small ones, the transformer learns more.
 
 
@@ -392,8 +393,8 @@ SPLITTING = Splitting(
     least_share=0.1,
     most_held_out=5000,
 )
-MOST_KEPT = 1000  # images whose every position goes to disk, at up to 5 MB each
-POSITION_SPLITTING = replace(SPLITTING, n_held_out=MOST_KEPT / 4)
+MOST_IMAGES_KEPT = 1000  # images whose every position goes to disk, at up to 5 MB each
+POSITION_SPLITTING = replace(SPLITTING, n_held_out=MOST_IMAGES_KEPT / 4)
 DICTIONARY_SPLITTING = replace(SPLITTING, n_held_out=math.inf)  # which is cheap at any size
 ROTATION = Rotation(
     enough_images=64,

@@ -79,6 +79,7 @@ def test_a_small_far_cluster_is_no_product():
     [
         (["a"] * 38 + ["b"] * 2, "'b' has 2"),
         (["a"] * 39, "products has 39"),
+        ("shop", r"such as frame\['shop'\]"),
         (np.array(["a"] * 39 + [None]), "missing values"),
     ],
 )

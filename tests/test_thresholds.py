@@ -289,7 +289,7 @@ def test_calibrate_leaves_out_what_was_trained_on(images):
     detector, fresh = CAEDetector(**QUICK).fit(images), parts(15, seed=1)
     expected = detector.calibrate(fresh).threshold_
     assert detector.calibrate(np.r_[images, fresh] / 1).threshold_ == pytest.approx(expected)
-    with pytest.raises(ValueError, match="trained on all but 3 of these 43"):
+    with pytest.raises(ValueError, match="trained on 40 of these 43"):
         detector.calibrate(np.r_[images, fresh[:3]])
 
 

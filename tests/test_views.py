@@ -253,7 +253,7 @@ def test_a_strip_of_one_line_is_bounded():
 def test_features_that_are_computed_on_demand_train_as_kept_ones_do(monkeypatch):
     X, detector = parts(12, (40, 40)), SparseCAEDetector(validation_fraction=0.3, **QUICK)
     kept = detector.fit(X).anomaly_score(X)
-    monkeypatch.setattr("skad.training._preparation.MOST_KEPT", 0)
+    monkeypatch.setattr("skad.training._preparation.MOST_IMAGES_KEPT", 0)
     assert_allclose(detector.fit(X).anomaly_score(X), kept, rtol=1e-3)
 
 
@@ -275,23 +275,33 @@ def test_a_version_1_network_on_features_stays_dense_under_sparsity(kind):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Histogram(Features):
-    n_bins: int
+    black: float
+    white: float
 
     def __call__(self, batch):
-        levels = torch.linspace(0, 255, self.n_bins)
+        levels = torch.linspace(self.black, self.white, 8)
         return (batch.samples.flatten(1)[..., None] > levels).float().mean(1)
 
 
-def test_a_new_view_is_one_line_of_a_recipe_and_one_part(monkeypatch):
-    def with_histogram(*arguments):
-        views, formula = choose_views(*arguments)
-        views["histogram"] = recipes.pooled(Histogram(n_bins=8), recipes.POOLED_DICTIONARY)
+@pytest.mark.parametrize("pooling", ["auto", "mean"])
+def test_a_new_view_is_one_line_of_a_recipe_and_one_part(pooling, monkeypatch):
+    def with_histogram(params, form, *others):
+        views, formula = choose_views(params, form, *others)
+        black, white = form.values.in_use
+        histogram = Histogram(black=black, white=white)
+        views["histogram"] = recipes.pooled(histogram, recipes.POOLED_DICTIONARY)
         factor = Factor(reason="whole", maps=MapProduct.of("histogram"), usual_spread=0.3)
         return views, replace(formula, factors=(*formula.factors, factor))
 
     monkeypatch.setattr("skad.training._preparation.choose_views", with_histogram)
-    detector = SparseCAEDetector(**QUICK).fit(boards(12))
+    detector = SparseCAEDetector(pooling=pooling, **QUICK).fit(boards(12))
     monkeypatch.undo()
-    loaded, X = pickle.loads(pickle.dumps(detector)), boards(3, seed=1)
+    loaded, X = pickle.loads(pickle.dumps(detector)), boards(6, seed=1)
     assert len(loaded.net_.module_.members) == 1 + len(clone(detector).fit(X).net_.module_.members)
     assert_array_equal(loaded.anomaly_score(X), detector.anomaly_score(X))
+    assert 0.5 < np.median(loaded.anomaly_score(X)) < 2
+
+
+def test_a_part_cannot_take_the_name_of_another():
+    with pytest.raises(TypeError, match="already has a Pixels"):
+        type("Pixels", (Features,), {})

@@ -26,7 +26,7 @@ from skad.cli._training_set import TrainingSet
 from skad.cli._wording import false_alarms, name_of, noun
 from skad.detectors import AutoencoderDetector, Parameters
 from skad.inputs import Frame, open_input
-from skad.scoring import without_outliers
+from skad.scoring import inlier_weights
 
 _RULES = ("n_sigma", "false_alarm_rate", "contamination")
 _MOST_LISTED = 10
@@ -126,6 +126,8 @@ def _summary(detector: AutoencoderDetector, data: TrainingSet, output: str) -> I
         f"{detector.threshold_:.4g}. Wrote {output!r}."
     )
     yield false_alarms(detector)
+    if any(isinstance(item, Frame) for item in data.items):
+        yield "Frames of one video are alike, so expect more in another. Fit on several if you can."
     if detector.n_caught_:
         unaided, aided = detector.n_caught_
         yield (
@@ -139,7 +141,7 @@ def _wrong_images(detector: AutoencoderDetector, data: TrainingSet) -> Iterator[
     rows = np.flatnonzero(~(np.isnan(detector.training_scores_) | data.is_anomaly))
     rows = rows[~data.is_reviewed[rows]]
     items, scores = [data.items[row] for row in rows], detector.training_scores_[rows]
-    is_far_out = without_outliers(scores) < 1
+    is_far_out = inlier_weights(scores) < 1
     is_wrong = detector.is_anomalous(scores) | is_far_out  # one far out can lift the threshold
     if not is_wrong.any():
         return

@@ -243,7 +243,7 @@ class AutoencoderDetector(OutlierMixin, BaseEstimator, Hooks):
         return self._reference.drift(model.formula, found)
 
     def anomaly_score(self, X: Any, *, on_unreadable: OnUnreadable = None) -> np.ndarray:
-        """The reconstruction error of each sample: higher for anomalies.
+        """The score of each sample, from its reconstruction errors: higher for anomalies.
 
         With `on_unreadable`, a file that cannot be read is passed to it and scores NaN.
         """

@@ -33,8 +33,9 @@ def new_reference(
     rows = np.flatnonzero(is_normal & ~was_trained_on)
     if len(rows) < max(min(is_normal.sum() / 2, _FEWEST_LEFT), 2):
         raise ValueError(
-            f"The detector was trained on all but {len(rows)} of these {is_normal.sum()} normal "
-            "samples, so their errors run low. Pass new ones, or none to use the stored errors."
+            f"The detector was trained on {is_normal.sum() - len(rows)} of these {is_normal.sum()} "
+            "normal samples, so their errors run low. Pass new ones, or none to use the stored "
+            "errors."
         )
     found = found.take(torch.from_numpy(rows))
     scores = model.formula.scores(found).double().numpy()

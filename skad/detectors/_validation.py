@@ -86,6 +86,8 @@ def _videos_of(source: Any, rows: Rows) -> np.ndarray:
 def _of_rows(name: str, values: Any, n_samples: int, rows: Rows) -> np.ndarray | None:
     if values is None:
         return None
+    if isinstance(values, str):
+        raise ValueError(f"{name} needs a value for each sample, such as frame[{values!r}].")
     if len(values) != n_samples:
         raise ValueError(f"X has {n_samples} samples, but {name} has {len(values)}.")
     own = column_or_1d(values)[rows]

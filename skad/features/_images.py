@@ -103,7 +103,7 @@ class EdgeEnergy(Features):
     n_scales : int
         At most. Each has half the resolution of the last.
     norm : {1, 2}
-        A small defect hardly moves the L1 norm.
+        A small defect hardly moves the L1 norm. Files of format version 2 have the L2 norm.
     with_ratios : bool
         Add the differences between neighbouring scales. Blur moves them, and contrast does not.
     """

@@ -57,7 +57,7 @@ class PositionSampling(Sampling):
     most_rows : int
         In an epoch.
     rows_per_image : int
-        Or an eighth of a large image's positions.
+        How many positions each image gives, or an eighth of them if that is more.
     n_images : int
         How many images the rows come from, at most.
     """

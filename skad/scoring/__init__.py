@@ -12,7 +12,7 @@ from skad.scoring._quality import ImageQuality
 from skad.scoring._reference import Drift, Reference
 from skad.scoring._row_errors import RowError, Valleys
 from skad.scoring._scorer import Formula, Measurements, Scorer
-from skad.scoring._thresholds import Rule, Threshold, without_outliers
+from skad.scoring._thresholds import Rule, Threshold, inlier_weights
 from skad.scoring._view import Normalisation, View, ViewRecipe
 
 __all__ = [
@@ -53,5 +53,5 @@ __all__ = [
     "View",
     "ViewRecipe",
     "WholeClues",
-    "without_outliers",
+    "inlier_weights",
 ]

@@ -23,7 +23,7 @@ class Combination(Part):
         Of the mean. The greater it is, the less one high error is diluted by ordinary ones. With
         0, the errors are multiplied, each to the power of its weight.
     centres, gains : Tensor of shape (products, factors)
-        An error's logarithm loses the first, and is multiplied by the second.
+        The first is subtracted from an error's logarithm, and the second multiplies the rest.
     level : float
         The logarithm of an ordinary score.
     """
@@ -103,6 +103,8 @@ class Combining(Part):
         is_lone = len(weights) == 1
         if is_lone:
             usual = np.sqrt(squares.sum(0) / max(degrees.sum(), 1)) + 1e-6
+        elif None in usual_spreads:
+            raise ValueError("Where there are several factors, each needs a usual_spread.")
         else:
             usual = np.array(usual_spreads, float)
         ratios = np.sqrt(squares / degrees.clip(min=1)) / usual

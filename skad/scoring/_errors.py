@@ -84,7 +84,7 @@ class ImageError(Error):
             candidates = candidates if is_folded_in else [halve(r) for r in candidates]
             x = halve(x)
         maps = [(x - r).square_().mean(1) for r in candidates]
-        if not self.relative:
+        if not (self.relative or self.edge_relative):
             return maps
         variance = (x.square().mean((2, 3)) - x.mean((2, 3)).square()).mean(1)
         allowance = (variance.abs() + self.variance_floor) ** -self.relative

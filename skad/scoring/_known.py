@@ -73,7 +73,7 @@ class Probe(Part):
     n_highest : int
         How many of the candidates' values are averaged.
     offset : float
-        What that mean loses.
+        Subtracted from that mean.
     """
 
     mean: Tensor

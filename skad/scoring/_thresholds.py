@@ -81,7 +81,7 @@ class Threshold:
     @classmethod
     def fit(cls, scores: np.ndarray, rule: Rule, everything: np.ndarray | None = None) -> Self:
         """From reference `scores`; a share of `contamination` is of `everything`, if given."""
-        ordinary = without_outliers(scores, _OUTLYING if rule.contamination == "auto" else _FAR_OUT)
+        ordinary = inlier_weights(scores, _OUTLYING if rule.contamination == "auto" else _FAR_OUT)
         mean = float(np.average(scores, weights=ordinary))
         variance = float(np.average((scores - mean) ** 2, weights=ordinary))
         std = max(math.sqrt(variance), _LEAST_SPREAD * mean)
@@ -136,7 +136,7 @@ class Threshold:
         return (first + last) / 2 / (n + 1), float(low), float(high)
 
 
-def without_outliers(scores: np.ndarray, fence: float = _FAR_OUT) -> np.ndarray:
+def inlier_weights(scores: np.ndarray, fence: float = _FAR_OUT) -> np.ndarray:
     """Weights of 1 for ordinary scores, which fall to 0 for those beyond Tukey's `fence`.
 
     One black frame would otherwise lift μ + 1.5σ above every defect. It goes by logarithms, since

@@ -69,7 +69,7 @@ class Splitting:
         params: Parameters,
         groups: np.ndarray,
         products: np.ndarray,
-        is_fair: np.ndarray,
+        can_set_threshold: np.ndarray,
         seed: int,
         must_cross_fit: bool,
     ) -> Split:
@@ -80,7 +80,7 @@ class Splitting:
         params : Parameters
         groups, products : ndarray
             For each row, numbers from 0.
-        is_fair : ndarray
+        can_set_threshold : ndarray
             The rows that no earlier fit has trained on, and that were not picked as false alarms.
             Only groups of those can set the threshold.
         seed : int
@@ -92,7 +92,7 @@ class Splitting:
         if fraction == 0 or n < _FEWEST:
             _check_training_errors(params, n, fraction)
             return Split([], nothing)
-        order = _shuffled_groups(groups, products, is_fair, np.random.default_rng(seed))
+        order = _shuffled_groups(groups, products, can_set_threshold, np.random.default_rng(seed))
         n_new = int(np.isin(groups, order).sum())
         if not groups.any():
             raise ValueError(
@@ -100,7 +100,7 @@ class Splitting:
             )
         if n_new < 2:
             raise ValueError(
-                f"The detector has already trained on all but {n_new} of these samples, or they "
+                f"The detector has already trained on {n - n_new} of these {n} samples, or they "
                 "are reviewed, and its threshold needs some others."
             )
         n_wanted = max(self.n_held_out, self.least_share * n, 5 * rule.n_needed)
@@ -133,10 +133,13 @@ class Splitting:
 
 
 def _shuffled_groups(
-    groups: np.ndarray, products: np.ndarray, is_fair: np.ndarray, rng: np.random.Generator
+    groups: np.ndarray,
+    products: np.ndarray,
+    can_set_threshold: np.ndarray,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    """The groups of fair rows, in an order of which any start has a fair share of each product."""
-    order = rng.permutation(np.flatnonzero(np.bincount(groups, ~is_fair) == 0))
+    """The groups that can set the threshold, ordered so that any start has some of each product."""
+    order = rng.permutation(np.flatnonzero(np.bincount(groups, ~can_set_threshold) == 0))
     product_of = np.zeros(groups.max() + 1, int)
     product_of[groups] = products
     places = np.empty(len(order))
@@ -185,7 +188,8 @@ def _check_training_errors(params: Parameters, n: int, fraction: float | str) ->
     """Raise if the parameters need held-out samples."""
     if params.false_alarm_rate and n >= _FEWEST:
         raise ValueError("false_alarm_rate needs held-out samples: raise validation_fraction.")
-    Rule.of(params).require(0, n)
+    if params.false_alarm_rate:
+        raise ValueError(f"false_alarm_rate needs at least {_FEWEST} normal samples, not {n}.")
     if _watches_validation(params):
         raise ValueError(
             "A callback monitors the held-out loss, but no samples are held out. Raise "

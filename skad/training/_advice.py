@@ -11,7 +11,7 @@ from skad.choosing import Recipe
 from skad.features import SUMMARY, Extractor
 from skad.inputs import Frame, Pictures, Rows
 from skad.nn import Plan
-from skad.scoring import ImageError, PositionError, RowError, without_outliers
+from skad.scoring import ImageError, PositionError, RowError, inlier_weights
 from skad.training._reading import FeatureStore
 
 _MOST_NAMED = 10
@@ -68,7 +68,7 @@ def warn_of_wrong_images(
     source: Any, rows: Rows, scores: np.ndarray, is_isolated: np.ndarray | bool = False
 ) -> None:
     """Name those of the normal `rows` of `source` whose `scores` lie far out, the worst first."""
-    is_wrong = (without_outliers(scores) == 0) | is_isolated
+    is_wrong = (inlier_weights(scores) == 0) | is_isolated
     rows = rows[is_wrong][np.argsort(-scores[is_wrong], kind="stable")]
     if not len(rows):
         return

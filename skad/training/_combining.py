@@ -43,34 +43,36 @@ class Scores:
 
 
 def combine(
-    trainer: Trainer, found: Measurements, split: Split
+    trainer: Trainer, measured: Measurements, split: Split
 ) -> tuple[Formula, Reference, Scores]:
     """Fit the formula on the measurements of all rows, of which `split.reference` are unseen."""
-    formula = fit_formula(trainer, found, split.reference)
-    unaided = _as_unseen(unseen_scores(formula, found, split.reference), split.reference)
+    formula = fit_formula(trainer, measured, split.reference)
+    unaided = _as_unseen(unseen_scores(formula, measured, split.reference), split.reference)
     scores = unaided
     probing = trainer.recipe.probing
     if probing:
-        known, factors = probing.fit(found.clues, unaided, trainer.structure.groups, trainer.seed)
+        groups = trainer.structure.groups
+        known, factors = probing.fit(measured.clues, unaided, groups, trainer.seed)
         formula = replace(formula, known=known)
-        found = found._replace(likeness=torch.from_numpy(factors), clues=())
+        measured = measured._replace(likeness=torch.from_numpy(factors), clues=())
         scores = unaided * factors
     rows = np.flatnonzero(split.reference)
-    reference = Reference.of(formula, found.take(torch.tensor(rows)), scores[rows], split.is_unseen)
+    of_reference = measured.take(torch.tensor(rows))
+    reference = Reference.of(formula, of_reference, scores[rows], split.is_unseen)
     return formula, reference, Scores(scores, unaided, split.reference)
 
 
-def fit_formula(trainer: Trainer, found: Measurements, reference: np.ndarray) -> Formula:
+def fit_formula(trainer: Trainer, measured: Measurements, reference: np.ndarray) -> Formula:
     """Learn each product's normal image quality and errors, the latter from `reference` rows."""
     formula, structure = trainer.formula, trainer.structure
     products = range(len(structure.recogniser.names) if structure.recogniser else 1)
     if formula.quality:
         members = [_rows_of(product, structure, ~structure.is_isolated) for product in products]
-        energies = [found.energies[rows].numpy() for rows in members]
+        energies = [measured.energies[rows].numpy() for rows in members]
         formula = replace(formula, quality=formula.quality.fit(energies))
     if len(products) == 1 and len(formula.factors) == 1:
         return formula
-    errors = [found.errors[_rows_of(product, structure, reference)] for product in products]
+    errors = [measured.errors[_rows_of(product, structure, reference)] for product in products]
     combination = trainer.recipe.combining.fit(
         [own.double().nan_to_num().numpy() for own in errors],
         [factor.weight for factor in formula.factors],
@@ -85,15 +87,15 @@ def _rows_of(product: int, structure: Structure, wanted: np.ndarray) -> Rows:
     return np.flatnonzero(is_own & wanted if (is_own & wanted).sum() > 1 else is_own)
 
 
-def unseen_scores(formula: Formula, found: Measurements, reference: np.ndarray) -> np.ndarray:
+def unseen_scores(formula: Formula, measured: Measurements, reference: np.ndarray) -> np.ndarray:
     """The scores of all rows, as if each had had no part in its product's normal level."""
     rows = np.flatnonzero(reference)
-    products = found.products.numpy()[rows]
+    products = measured.products.numpy()[rows]
     counts = np.bincount(products)[products].clip(min=2)
     # The distance from the mean of the others is n / (n - 1) times that from the mean of all.
-    stretch = np.ones((len(found.products), 1))
+    stretch = np.ones((len(measured.products), 1))
     stretch[rows, 0] = counts / (counts - 1)
-    return formula.scores(found, torch.from_numpy(stretch)).double().numpy()
+    return formula.scores(measured, torch.from_numpy(stretch)).double().numpy()
 
 
 def _as_unseen(scores: np.ndarray, reference: np.ndarray) -> np.ndarray:

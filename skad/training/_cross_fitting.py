@@ -65,48 +65,49 @@ def screen(trainer: Trainer, split: Split, usable: np.ndarray, epochs: int) -> n
     params, normal = trainer.hooks, np.arange(len(usable))
     if not params.contamination:
         return usable
-    found = trainer.measure(trainer.untrained(normal[usable]), normal)
-    kept = usable & _are_unsuspected(_scores(trainer, found, usable), params, stage=0)
+    measured = trainer.measure(trainer.untrained(normal[usable]), normal)
+    kept = usable & _are_unsuspected(_scores(trainer, measured, usable), params, stage=0)
     if split.folds:
         return kept
-    found = trainer.measure(trainer.train(normal[kept], epochs)[0], normal)
-    return usable & _are_unsuspected(_scores(trainer, found, usable), params, stage=1)
+    measured = trainer.measure(trainer.train(normal[kept], epochs)[0], normal)
+    return usable & _are_unsuspected(_scores(trainer, measured, usable), params, stage=1)
 
 
 def final_rows(
-    trainer: Trainer, found: Measurements, split: Split, usable: np.ndarray, reviewed: np.ndarray
+    trainer: Trainer, measured: Measurements, split: Split, usable: np.ndarray, reviewed: np.ndarray
 ) -> np.ndarray:
     """The rows that the detector's own views train on, given their out-of-fold measurements."""
     params = trainer.hooks
     if params.contamination:
-        is_kept = _are_unsuspected(_scores(trainer, found, split.reference), params, stage=1)
+        is_kept = _are_unsuspected(_scores(trainer, measured, split.reference), params, stage=1)
     elif trainer.recipe.drops_flagged:
-        is_kept = _are_ordinary(_scores(trainer, found, split.reference), params)
+        is_kept = _are_ordinary(_scores(trainer, measured, split.reference), params)
     else:
         return usable
     return usable & (is_kept | reviewed)
 
 
-def level_with(
-    found: Measurements, trainer: Trainer, final: Scorer, is_trained: np.ndarray
+def raise_to_final_errors(
+    measured: Measurements, trainer: Trainer, final: Scorer, is_trained: np.ndarray
 ) -> Measurements:
     """Raise the folds' errors where the `final` views give higher ones, even on their own rows.
 
     Two fits differ by chance, and where normal errors are all alike, that would flag every sample.
     """
-    errors, products = found.errors.clone(), trainer.structure.products
+    errors, products = measured.errors.clone(), trainer.structure.products
     for product in np.unique(products[is_trained]):
         rows = np.flatnonzero(is_trained & (products == product))
         rows = rows[:: math.ceil(len(rows) / N_LEVELLED)]
-        ratios = trainer.measure(final, rows).errors / found.errors[rows]
-        errors[found.products == product] *= ratios.nan_to_num(1, 1).median(0).values.clamp(min=1)
-    return found._replace(errors=errors)
+        ratios = trainer.measure(final, rows).errors / measured.errors[rows]
+        usual_ratios = ratios.nan_to_num(1, 1).median(0).values
+        errors[measured.products == product] *= usual_ratios.clamp(min=1)
+    return measured._replace(errors=errors)
 
 
-def _scores(trainer: Trainer, found: Measurements, reference: np.ndarray) -> np.ndarray:
+def _scores(trainer: Trainer, measured: Measurements, reference: np.ndarray) -> np.ndarray:
     """Of the normal rows, under a formula that is fitted on the `reference` ones."""
-    formula = fit_formula(trainer, found, reference)
-    return unseen_scores(formula, found, reference)[: len(reference)]
+    formula = fit_formula(trainer, measured, reference)
+    return unseen_scores(formula, measured, reference)[: len(reference)]
 
 
 def _are_unsuspected(scores: np.ndarray, params: Parameters, stage: int) -> np.ndarray:

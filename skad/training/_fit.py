@@ -13,7 +13,7 @@ from skad.scoring import Reference, Rule, Scorer
 from skad.training._advice import warn_of_counters, warn_of_unused
 from skad.training._checkpoint import Checkpoint, checkpoint_path
 from skad.training._combining import Scores, combine
-from skad.training._cross_fitting import cross_fit, final_rows, level_with, screen
+from skad.training._cross_fitting import cross_fit, final_rows, raise_to_final_errors, screen
 from skad.training._device import pick_device
 from skad.training._distributed import Processes
 from skad.training._model import Model
@@ -21,7 +21,7 @@ from skad.training._net import AutoencoderNet
 from skad.training._preparation import augment, complete_formula, prepare
 from skad.training._reading import Reader, Survey
 from skad.training._structure import Labels, find_structure
-from skad.training._trainer import Hooks, Session, Trainer
+from skad.training._trainer import FinalFit, Hooks, Trainer
 from skad.training._warm_start import EarlierFit, WarmTrainer
 
 
@@ -89,9 +89,9 @@ def fit_model(
         is_seen, starts_over = np.zeros(len(normal), bool), False
         if earlier:
             is_seen, starts_over = earlier.seen_rows(survey.fingerprints, params)
-        is_fair = ~is_seen & ~labels.reviewed
+        can_set_threshold = ~is_seen & ~labels.reviewed
         split = recipe.splitting.split(
-            params, structure.groups, structure.products, is_fair, seed, starts_over
+            params, structure.groups, structure.products, can_set_threshold, seed, starts_over
         )
         usable = ~split.held_out & ~structure.is_isolated
         augment(reader, store, survey, recipe, usable)
@@ -120,17 +120,18 @@ def fit_model(
             epochs,
             scale_by=np.flatnonzero(trainable if params.contamination else usable),
             validate_on=np.flatnonzero(split.held_out),
-            session=Session(history, folds.valid_losses[-epochs:] if folds else [], checkpoint),
+            final=FinalFit(history, folds.valid_losses[-epochs:] if folds else [], checkpoint),
         )
         if folds:
-            found = level_with(folds.measurements, trainer, scorer, trainable & split.reference)
+            is_trained = trainable & split.reference
+            measured = raise_to_final_errors(folds.measurements, trainer, scorer, is_trained)
         else:
-            found = trainer.measure(scorer, np.arange(store.n_samples))
+            measured = trainer.measure(scorer, np.arange(store.n_samples))
 
         # Put the errors on one scale, and keep the scores that set the threshold.
-        formula, reference, scores = combine(trainer, found, split)
+        formula, reference, scores = combine(trainer, measured, split)
         scorer = replace(scorer, formula=formula.to(device))
-        if params.contamination:  # which flags its share of the detector's own scores
+        if params.contamination:  # the threshold is then a quantile of the final views' scores
             own = formula.scores(trainer.measure(scorer, np.arange(len(normal))))
             reference = replace(reference, all_errors=own.double().numpy())
 

@@ -8,7 +8,7 @@ import numpy as np
 from skad.choosing import Recipe, choose_backbones, choose_probing, choose_views, recipe_for
 from skad.features import SUMMARY, Extractor, Features, PositionSampling, pixels_inside, read_roi
 from skad.inputs import InputFormat, Rows, Subset
-from skad.recipes import IMAGE_SUMMARY, MOST_KEPT, ROTATION
+from skad.recipes import IMAGE_SUMMARY, MOST_IMAGES_KEPT, ROTATION
 from skad.training._device import place
 from skad.training._reading import FeatureStore, Reader, Survey
 from skad.training._structure import Structure
@@ -34,7 +34,7 @@ def prepare(
     parts = {name: view.features for name, view in views.items()}
     parts |= {**formula.features, SUMMARY: recipe.summary}
     # Of many images, the features by position are too large to keep, and few are trained on.
-    is_many = len(normal) > MOST_KEPT and not params.contamination
+    is_many = len(normal) > MOST_IMAGES_KEPT and not params.contamination
     on_demand = _by_position(recipe) if is_many else {}
     stored = {name: part for name, part in parts.items() if name not in on_demand}
     return survey, recipe, reader.extract(survey, extractor, stored, on_demand)

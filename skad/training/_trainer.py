@@ -61,7 +61,7 @@ class Hooks(Parameters):
 
 
 @dataclass(frozen=True)
-class Session:
+class FinalFit:
     """What the fit of the detector's own networks has, and throwaway fits do not.
 
     Attributes
@@ -123,7 +123,7 @@ class Trainer:
         *,
         scale_by: Rows | None = None,
         validate_on: Rows = _NO_ROWS,
-        session: Session | None = None,
+        final: FinalFit | None = None,
     ) -> tuple[Scorer, AutoencoderNet]:
         """Fit the views on `rows`.
 
@@ -135,21 +135,21 @@ class Trainer:
             Other rows for the scalers to learn from.
         validate_on : ndarray
             Rows whose loss to record.
-        session : Session, optional
+        final : FinalFit, optional
             Only a fit that has one is seen by the user's callbacks.
         """
         recipes = self._with_scalers(rows if scale_by is None else scale_by)
         networks = self.start_networks(recipes, rows)
         ensemble = Ensemble(list(networks.values()))
         self.processes.follow_the_first(ensemble)
-        history = session.history if session else []
+        history = final.history if final else []
         net = net_of(
-            self.hooks, list(self.plans.values()), ensemble, history, self._callbacks(session)
+            self.hooks, list(self.plans.values()), ensemble, history, self._callbacks(final)
         )
         net.max_epochs = epochs
         net.bfloat16 = self._trains_in_bfloat16()
         batches = self._batches(recipes, rows, validate_on, net.bfloat16)
-        n_done = session.checkpoint.n_epochs if session else 0
+        n_done = final.checkpoint.n_epochs if final else 0
         net.train(batches, epochs - n_done, is_distributed=self.processes.size > 1)
         self.processes.follow_the_first(ensemble)  # batch norm's statistics differ
         return self._scorer(recipes, networks, rows), net
@@ -225,21 +225,21 @@ class Trainer:
             views[name] = View.fit(recipes[name], network, data)
         return Scorer(self.store.extractor, views, self.formula.to(self.store.device))
 
-    def _callbacks(self, session: Session | None) -> list[Any]:
+    def _callbacks(self, final: FinalFit | None) -> list[Any]:
         hooks = self.hooks
         anneal = self.plans[self.formula.main_view].anneal
         is_shown = hooks.verbose and self.processes.rank == 0
-        if session is None:
-            title = "Trial fit" if is_shown else None
+        if final is None:
+            title = "Training a fold" if is_shown else None
             return [Schedule(0, anneal, title), EpochLoss(self.processes, [])]
-        theirs = own_copies(hooks.callbacks or (), is_warm=bool(session.history))
+        theirs = own_copies(hooks.callbacks or (), is_warm=bool(final.history))
         has_scheduler = any(isinstance(each, LRScheduler) for _, each in named_callbacks(theirs))
-        n_done = session.checkpoint.n_epochs
+        n_done = final.checkpoint.n_epochs
         return [
             Schedule(n_done, anneal and not has_scheduler, "Training" if is_shown else None),
-            EpochLoss(self.processes, list(session.valid_losses[n_done:])),
+            EpochLoss(self.processes, list(final.valid_losses[n_done:])),
             *theirs,
-            *session.checkpoint.callbacks,
+            *final.checkpoint.callbacks,
         ]
 
     def _trains_in_bfloat16(self) -> bool:

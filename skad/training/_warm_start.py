@@ -16,7 +16,7 @@ from skad.scoring import ViewRecipe
 from skad.training._model import Model
 from skad.training._trainer import Trainer
 
-_KEPT = ("backbone", "image_size", "image_shape", "roi")  # from the first fit
+_KEPT = ("backbone", "image_size", "image_shape", "roi")  # a warm start ignores changes to these
 _FREE = ("sparsity", "use_anomalies")  # which a warm start may change
 
 
@@ -77,9 +77,9 @@ class EarlierFit:
         if np.isin(self.model.trained, prints).all():
             return np.zeros_like(is_seen), True
         raise ValueError(
-            f"The detector has already trained on all but {n_new} of these samples, and its "
-            f"threshold needs {n_needed} that it has not. Add new ones, or pass all of its earlier "
-            "samples too."
+            f"The detector has already trained on {is_seen.sum()} of these {len(is_seen)} samples, "
+            f"and its threshold needs {n_needed} that it has not. Add new ones, or pass all of its "
+            "earlier samples too."
         )
 
 
