@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sklearn.base import clone
 from sklearn.neighbors import NearestNeighbors
+from sklearn.utils import Bunch
 
 from benchmarks.common import RESULTS, SEEDS, Row, data_folder, each, resumable, show
 from benchmarks.data import ham10000, lesion_aucs
@@ -48,8 +49,19 @@ def features(data: Path, name: str, pooling: str, seed: int) -> list[Row]:
     return rows
 
 
+@resumable
+def on_a_sample(data: Path, backbone: str | None, seed: int) -> Row:
+    """800 nevi train and 1,200 images test, which takes a fifth of the time."""
+    train, test = ham10000(data, "train"), ham10000(data, "test")
+    test = Bunch(**{key: test[key][:1200] for key in ("X", "y", "classes", "follow_up")})
+    detector = SparseCAEDetector(backbone=backbone, random_state=seed)
+    errors = detector.fit(train.X[:800], groups=train.groups[:800]).anomaly_score(test.X)
+    return {"method": f"Sparse CAE, backbone={backbone}", **lesion_aucs(test, errors)}
+
+
 if __name__ == "__main__":
     data = data_folder(__doc__)
+    show("A sample", each(on_a_sample, [data], [None, "auto"], SEEDS[:1]))
     rows = each(pixels, [data], DETECTORS, ["mean"], SEEDS)
     rows += each(pixels, [data], ["Sparse CAE", "ACB"], ["auto"], SEEDS)
     rows += [

@@ -69,6 +69,8 @@ class Recipe:
     drops_flagged : bool
         Leave the samples that are flagged out of fold out of the final fit. A network would learn
         an anomaly among them by heart, and then pass it.
+    suspects : (float, float)
+        What `contamination` keeps out of the folds and out of the final fit, in multiples of it.
     probing : Probing, optional
         If there are known anomalies.
     """
@@ -84,6 +86,7 @@ class Recipe:
     splitting: Splitting
     combining: Combining
     drops_flagged: bool
+    suspects: tuple[float, float]
     probing: Probing | None = None
 
 
@@ -176,6 +179,7 @@ def recipe_for(
             splitting=recipes.DICTIONARY_SPLITTING if is_dictionary else recipes.SPLITTING,
             combining=recipes.ROW_COMBINING,
             drops_flagged=False,
+            suspects=recipes.SUSPECTS,
         )
     has_positions = any(isinstance(view.sampling, PositionSampling) for view in views.values())
     return Recipe(
@@ -190,6 +194,7 @@ def recipe_for(
         splitting=recipes.POSITION_SPLITTING if has_positions else recipes.SPLITTING,
         combining=recipes.IMAGE_COMBINING,
         drops_flagged=not is_papers_score,
+        suspects=recipes.POSITION_SUSPECTS if has_positions else recipes.SUSPECTS,
     )
 
 

@@ -360,6 +360,7 @@ ROW_COMBINING = Combining(order=12.0, spread=0.15, prior_samples=3, most_gain=20
 PRODUCT_SEARCH = ProductSearch(
     most_products=24,
     separation=1.8,
+    least_separation=1.2,
     fewest_samples=6,
     fewest_sources=3,
     least_share=0.02,
@@ -370,7 +371,7 @@ PRODUCT_SEARCH = ProductSearch(
     reach=4.0,
     least_reach=0.1,
 )
-ROW_PRODUCT_SEARCH = replace(PRODUCT_SEARCH, least_share=0.06, n_compared=384)
+ROW_PRODUCT_SEARCH = replace(PRODUCT_SEARCH, least_separation=1.8, least_share=0.06, n_compared=384)
 # Where the data holds anomalies, a small group that lies apart is likelier to be those.
 CONTAMINATED_LEAST_SHARE = 0.3
 ALIKE_IMAGES = LookAlikes(
@@ -434,3 +435,5 @@ FLAGGED_SIGMA, MOST_FLAGGED = 4.5, 0.15
 # What `contamination` keeps out of the folds and then out of the final fit, in multiples of it.
 # That is more than its share, because some anomalies hide among hard normal samples.
 SUSPECTS, MOST_SUSPECTS, AUTO_CONTAMINATION = (6, 3), 0.6, 0.07
+# A network by position hardly learns a defect, and an untrained one would suspect whole poses.
+POSITION_SUSPECTS = 0, 2

@@ -4,10 +4,12 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_array_equal
 from scipy.ndimage import gaussian_filter
 
 from skad import CAEDetector, SparseCAEDetector
+from skad.recipes import PRODUCT_SEARCH
 from tests.data import QUICK, rows
 
 
@@ -66,6 +68,17 @@ def test_far_groups_of_rows_are_products_and_fit_says_so(n_products, each):
         detector = SparseCAEDetector(random_state=0).fit(X)
     assert flagged(detector, new) < 0.15
     assert flagged(detector, new * [1, 1.3, 1, 1]) > 0.7
+
+
+@pytest.mark.parametrize(("distance", "sizes"), [(1, []), (4, []), (10, [60, 10, 50])])
+def test_a_product_that_varies_much_hides_none_that_lie_clearly_apart(distance, sizes):
+    rng = np.random.default_rng(0)
+    spreads = np.repeat([0.1, 0.1, 1], [60, 10, 50])
+    summaries = rng.normal(size=(120, 30)) * spreads[:, None]
+    summaries[:60, 0] += distance
+    summaries[60:70, 1] += distance
+    products = PRODUCT_SEARCH.find(torch.from_numpy(summaries), None)
+    assert [len(members) for members in products] == sizes
 
 
 def test_a_small_far_cluster_is_no_product():

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import av
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from skad import CAEDetector, list_images
+from skad.cli import main
 from skad.inputs import (
     InputFormat,
     Pictures,
@@ -24,6 +26,7 @@ from skad.inputs import (
     read_header,
     samples_in,
 )
+from tests.data import QUICK
 
 N, HEIGHT, WIDTH, GOP = 60, 80, 144, 12  # x265 crashes on much smaller frames
 TEXTURE = np.random.default_rng(0).integers(40, 216, (8, 30, 3), np.uint8)
@@ -317,3 +320,28 @@ def test_playlists_and_protocols_are_not_followed(tmp_path, monkeypatch):
     for name in ("list.mp4", "hls.mp4", "concat:h264.ts", "file:h264.ts"):
         with pytest.raises(UnreadableImageError, match=name):
             read([name])
+
+
+def test_a_fit_takes_a_bounded_sample_of_the_frames(video, monkeypatch):
+    monkeypatch.setattr("skad.detectors._validation.MOST_FRAMES", 20)
+    detector = CAEDetector(image_size=16, **QUICK).fit(video)
+    [used] = np.nonzero(~np.isnan(detector.training_scores_))
+    assert len(detector.training_scores_) == N
+    assert len(used) == 20 and np.diff(used).max() <= 4
+
+
+def test_the_commands_fit_a_video_and_time_its_worst_moment(video, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    options = ["--epochs", "10", "--image-size", "24", "--seed", "0"]
+    assert main(["fit", str(video), "-o", "d.joblib", *options]) == 0
+    printed = capsys.readouterr().out
+    assert f"on {N} frames" in printed and "expect more in another" in printed
+
+    frames = FRAMES.copy()
+    frames[50, 20:60, 40:100] = 255
+    write(tmp_path / "later.mp4", frames)
+    assert main(["score", "d.joblib", "later.mp4", "-o", "s.csv", "--report", "r.html"]) == 0
+    table = pd.read_csv("s.csv")
+    assert_allclose(table["time"], np.arange(N) / 25)
+    assert table["frame"][table["anomaly_score"].idxmax()] == 50
+    assert "(frame 50)" in Path("r.html").read_text()

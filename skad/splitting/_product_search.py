@@ -27,6 +27,9 @@ class ProductSearch:
         More groups than this are likelier to be sources, of which new samples show new ones.
     separation : float
         How many times further the other samples must be than a group's own are from each other.
+    least_separation : float
+        The same for the loosest product. It may hold a part that turns, or several products that
+        cannot be told apart, and that must not hide those that can.
     fewest_samples : int
         The fewest distinct samples of a product.
     fewest_sources : int
@@ -48,6 +51,7 @@ class ProductSearch:
 
     most_products: int
     separation: float
+    least_separation: float
     fewest_samples: int
     fewest_sources: int
     least_share: float
@@ -65,40 +69,46 @@ class ProductSearch:
         distances = _distances(vectors)
         tree = ward(squareform(distances, checks=False))
         identities = np.unique(vectors.numpy(), axis=0, return_inverse=True)[1].ravel()
-        is_apart: dict[tuple[int, int], bool] = {}  # by a cluster's first row and size
+        separations: dict[tuple[int, int], float] = {}  # by a cluster's first row and size
         best: list[np.ndarray] = []
         # A few more cuts than products, since outliers get clusters of their own.
         for clusters in _cuts(tree, 3 * self.most_products // 2):
             largest = max(map(len, clusters))
-            found = []
+            found, loose = [], []
             for rows in clusters:
                 key = int(rows[0]), len(rows)
-                if key not in is_apart:
-                    is_apart[key] = self._is_product(rows, distances, identities, groups)
-                if is_apart[key] and len(rows) >= self.least_share * largest:
+                if key not in separations:
+                    separations[key] = self._separation(rows, distances, identities, groups)
+                if len(rows) < self.least_share * largest:
+                    continue
+                if separations[key] > self.separation:
                     found.append(rows)
+                elif separations[key] > self.least_separation:
+                    loose.append(rows)
+            found += sorted(loose, key=len)[-1:]
             is_complete = sum(map(len, found)) >= self.coverage * len(vectors)
             if is_complete and max(len(best), 1) < len(found) <= self.most_products:
                 best = found
         return sorted(best, key=lambda rows: rows[0])
 
-    def _is_product(
+    def _separation(
         self,
         rows: np.ndarray,
         distances: np.ndarray,
         identities: np.ndarray,
         groups: np.ndarray | None,
-    ) -> bool:
+    ) -> float:
+        """Of a cluster from the other samples, or 0 if it is too small for a product."""
         if len(set(identities[rows].tolist())) < self.fewest_samples:
-            return False
+            return 0
         if groups is not None and len(set(groups[rows].tolist())) < self.fewest_sources:
-            return False
+            return 0
         to_others = np.delete(distances[rows], rows, axis=1)
         # Not the very nearest, which may be an outlier of its own.
         rank = min(_FEWEST_PER_PROTOTYPE, to_others.shape[1]) - 1
         gap = np.quantile(np.partition(to_others, rank)[:, rank], 0.05)
         within = distances[np.ix_(rows[:: len(rows) // 32 + 1], rows)]
-        return bool(gap > self.separation * np.median(within[within > 0]))
+        return float(gap / np.median(within[within > 0]))
 
     def describe(
         self,

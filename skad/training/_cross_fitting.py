@@ -13,7 +13,6 @@ from skad.recipes import (
     MOST_FLAGGED,
     MOST_SUSPECTS,
     N_LEVELLED,
-    SUSPECTS,
 )
 from skad.scoring import Measurements, Rule, Scorer, Threshold
 from skad.splitting import Split
@@ -65,12 +64,14 @@ def screen(trainer: Trainer, split: Split, usable: np.ndarray, epochs: int) -> n
     params, normal = trainer.hooks, np.arange(len(usable))
     if not params.contamination:
         return usable
-    measured = trainer.measure(trainer.untrained(normal[usable]), normal)
-    kept = usable & _are_unsuspected(_scores(trainer, measured, usable), params, stage=0)
+    kept = usable
+    if trainer.recipe.suspects[0]:
+        measured = trainer.measure(trainer.untrained(normal[usable]), normal)
+        kept = usable & _are_unsuspected(_scores(trainer, measured, usable), trainer, stage=0)
     if split.folds:
         return kept
     measured = trainer.measure(trainer.train(normal[kept], epochs)[0], normal)
-    return usable & _are_unsuspected(_scores(trainer, measured, usable), params, stage=1)
+    return usable & _are_unsuspected(_scores(trainer, measured, usable), trainer, stage=1)
 
 
 def final_rows(
@@ -79,7 +80,7 @@ def final_rows(
     """The rows that the detector's own views train on, given their out-of-fold measurements."""
     params = trainer.hooks
     if params.contamination:
-        is_kept = _are_unsuspected(_scores(trainer, measured, split.reference), params, stage=1)
+        is_kept = _are_unsuspected(_scores(trainer, measured, split.reference), trainer, stage=1)
     elif trainer.recipe.drops_flagged:
         is_kept = _are_ordinary(_scores(trainer, measured, split.reference), params)
     else:
@@ -110,11 +111,11 @@ def _scores(trainer: Trainer, measured: Measurements, reference: np.ndarray) -> 
     return unseen_scores(formula, measured, reference)[: len(reference)]
 
 
-def _are_unsuspected(scores: np.ndarray, params: Parameters, stage: int) -> np.ndarray:
+def _are_unsuspected(scores: np.ndarray, trainer: Trainer, stage: int) -> np.ndarray:
     """All but the highest `scores`, which `contamination` keeps out of a `stage` of the fits."""
-    given = params.contamination
+    given = trainer.hooks.contamination
     share = AUTO_CONTAMINATION if isinstance(given, str) else given or 0
-    kept_share = 1 - min(SUSPECTS[stage] * share, MOST_SUSPECTS)
+    kept_share = 1 - min(trainer.recipe.suspects[stage] * share, MOST_SUSPECTS)
     return scores <= np.quantile(scores, kept_share, method="higher")
 
 
