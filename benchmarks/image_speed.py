@@ -69,6 +69,6 @@ if __name__ == "__main__":
         make().fit(image_split(args.data, names[0]).train[:5])
     rows = [row for name in names for row in measure(args.data, name)]
     show("Each set", rows, digits=1)
-    how = {"fit, s": "sum", "score, ms an image": "mean"}
+    how = {"fit, s": lambda own: own.sum(min_count=1), "score, ms an image": "mean"}
     totals = pd.DataFrame(rows).groupby("method", sort=False).agg(how)
     show("All sets", totals.reset_index().to_dict("records"), digits=1)
