@@ -290,6 +290,7 @@ ALIGNMENT = Alignment(least=0.2, n_images=128)
 VARIETY = ColourVariety(least=0.004, halved_at=0.003, n_images=48)
 BACKBONE_VARIETY = replace(VARIETY, least=0.25)
 USUAL_SPREAD, EDGE_DETAIL_SPREAD, BACKBONE_DETAIL_SPREAD = 0.3, 0.12, 0.1
+LAYOUT_HEAT_POWER = 0.3  # a missing part has no odd detail, so only the layout shows its place
 RESNET_HALVED_AT = 12  # images. Of a few small ones, the transformer learns more.
 
 
@@ -302,6 +303,7 @@ def _factor(
         weight=weight,
         usual_spread=usual_spread,
         relevance=relevance,
+        heat_power=LAYOUT_HEAT_POWER if view == "layout" else 0.0,
     )
 
 

@@ -68,6 +68,13 @@ def test_one_setting_finds_a_speck_and_a_missing_part_from_few_images():
         assert detector.anomaly_score(X).min() > detector.anomaly_score(good).max()
 
 
+def test_the_mask_covers_the_place_of_a_missing_part():
+    detector = SparseCAEDetector(max_epochs=30, random_state=0).fit(boards(12))
+    masks = detector.defect_mask(boards(10, seed=3, empty_slot=True))
+    assert masks[:, 24:40, 6:18].mean() > 0.75
+    assert not masks[:, 24:40, 46:58].any()
+
+
 def test_training_is_what_finds_a_detail_on_a_turning_part():
     X, y = rods(80, seed=1), np.arange(80) >= 40
     X[40:, 26:30, 26:30] = 130

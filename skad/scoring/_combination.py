@@ -54,9 +54,9 @@ class Combination(Part):
             return deviations * self.weights
         return self.order * deviations + self.weights.log()
 
-    def heat_scales(self, factor: int) -> Tensor:
-        """For each product, what brings the heat maps of a factor's views to a common scale."""
-        centres = self.centres[:, factor]
+    def heat_scales(self, powers: Sequence[float]) -> Tensor:
+        """For each product, what brings to a common scale a heat map of the factors to `powers`."""
+        centres = self.centres @ self.centres.new_tensor(powers)
         return (centres.mean() - centres).exp()
 
 

@@ -1,8 +1,9 @@
 """From the views' error maps to the factors of a score, and to a heat map."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import torch
@@ -35,6 +36,16 @@ class MapProduct(Part):
     def of(cls, view: str) -> Self:
         """The map of one view as it is."""
         return cls(powers={view: 1.0}, grid_view=view)
+
+    def blend(self, other: "MapProduct", power: float) -> Self:
+        """The geometric mean with `other`, which counts `power` times as much."""
+        powers = Counter({name: own / (1 + power) for name, own in self.powers.items()})
+        powers.update({name: own * power / (1 + power) for name, own in other.powers.items()})
+        return replace(self, powers=dict(powers))
+
+    def power_of(self, other: "MapProduct") -> float:
+        """The power to which this holds `other`."""
+        return self.powers.get(other.grid_view, 0) / other.powers[other.grid_view]
 
     def __call__(self, maps: Mapping[str, Tensor]) -> Tensor:
         if self.powers == {self.grid_view: 1}:
@@ -116,7 +127,9 @@ class Factor(Part):
     usual_spread : float, optional
         The standard deviation of its logarithm on most data, which a few samples cannot overrule.
     relevance : Relevance, optional
-        What its weight is multiplied by.
+        What its weight and its `heat_power` are multiplied by.
+    heat_power : float
+        The power with which its maps join the heat map.
     """
 
     reason: Reason
@@ -124,6 +137,7 @@ class Factor(Part):
     weight: float = 1.0
     usual_spread: float | None = None
     relevance: Relevance | None = None
+    heat_power: float = 0.0
 
     def __call__(
         self, maps: Mapping[str, Tensor], views: Mapping[str, View], inside: Tensor | None

@@ -113,12 +113,13 @@ class Formula(Part):
 
     def heat_maps(self, found: Measurements) -> Tensor:
         """The heat of `found`, with all products on one scale."""
-        shown = [factor.maps.grid_view for factor in self.factors].index(self.heat.grid_view)
         if self.heat_pools_to_score and (self.combination or self.known):
+            shown = [factor.maps.grid_view for factor in self.factors].index(self.heat.grid_view)
             least = found.errors.new_tensor(1e-300)  # as a plain number, an export makes it zero
             scales = self.scores(found) / found.errors[:, shown].maximum(least)
         elif self.products and self.combination:
-            scales = self.combination.heat_scales(shown)[found.products]
+            powers = [self.heat.power_of(factor.maps) for factor in self.factors]
+            scales = self.combination.heat_scales(powers)[found.products]
         else:
             return found.heat
         return found.heat * scales.to(found.heat.dtype).view(-1, *[1] * (found.heat.ndim - 1))

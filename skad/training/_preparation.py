@@ -70,15 +70,21 @@ def complete_formula(
 ) -> Recipe:
     """`recipe` with what all its fits share, so that their scores can be compared."""
     rows = np.flatnonzero(usable)
-    factors = []
+    factors, heat = [], recipe.formula.heat
     for factor in recipe.formula.factors:
+        relevance = 1.0
         if factor.relevance:
             features = store.training_set(factor.maps.grid_view, rows, seed=0)
             images = replace(features, samples=Subset(survey.samples, rows))
-            weight = factor.weight * factor.relevance(features, images)
-            factor = replace(factor, weight=weight, relevance=None)  # so that a warm start keeps it
-        factors.append(factor)
-    formula = replace(recipe.formula, factors=tuple(factors), products=structure.recogniser)
+            relevance = factor.relevance(features, images)
+        if factor.heat_power:
+            heat = heat.blend(factor.maps, factor.heat_power * relevance)
+        # Both are now applied, so a warm start must not apply them again.
+        weight = factor.weight * relevance
+        factors.append(replace(factor, weight=weight, relevance=None, heat_power=0.0))
+    formula = replace(
+        recipe.formula, factors=tuple(factors), heat=heat, products=structure.recogniser
+    )
     if store.n_samples == store.n_normal:
         return replace(recipe, formula=formula)
     probing = choose_probing(recipe.views, structure.scaler if store.form.is_table else None)
