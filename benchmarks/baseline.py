@@ -64,7 +64,7 @@ class Baseline:
             verbose=0,
         )
 
-    def fit(self, X: np.ndarray) -> "Baseline":
+    def fit(self, X: np.ndarray) -> Baseline:
         """skorch holds out a fifth of `X`, and so must the detector that it is compared with."""
         x = self._prepare(X)
         self.net.fit(x, x)

@@ -75,7 +75,7 @@ if __name__ == "__main__":
     names = ["ham10000", *(f"mvtec/{name}" for name in categories(data))]
     names += [f"mnist/{digit}" for digit in range(10)]
     names += [f"adbench/{name}" for name in table_names(data)]
-    rows = list(map(losses, names, each(candidates, [data], names, [0])))
+    rows = list(map(losses, names, each(candidates, [data], names, [0]), strict=True))
     show("AUC lost against the best candidate", rows)
     show("By family", [{**row, "set": row["set"].split("/")[0]} for row in rows], by=["set"])
     searches = [row for digit in (2, 4, 6, 8) for row in halving(data, digit)]

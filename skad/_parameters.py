@@ -201,7 +201,7 @@ def _instance(words: str, *types: Any) -> Check:
 def _is_device(value: Any) -> bool:
     try:
         torch.device(value)
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         return False
     return True
 

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Self, TypeVar, cast
+from typing import Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
-
-_PARTS: dict[str, type["Part"]] = {}  # by the name that a saved file gives them
+_PARTS: dict[str, type[Part]] = {}  # by the name that a saved file gives them
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +57,7 @@ def dump_parts(value: object) -> object:
     return _map_nested(dump, value)
 
 
-def load_parts(saved: object, expected: type[T]) -> T:
+def load_parts[T](saved: object, expected: type[T]) -> T:
     """Undo `dump_parts`, for a result of the `expected` type."""
     return cast(T, _load(saved))
 

@@ -307,7 +307,8 @@ def test_the_interval_holds_the_true_rate(n, rule):
     samples = np.random.default_rng(n).lognormal(size=(1000, n))
     limits = [rule(scores) for scores in samples]
     thresholds = [Threshold(limit, 0, 1, two_sided=False) for limit in limits]
-    rate, low, high = np.transpose(list(map(Threshold.false_alarm_rate, thresholds, samples)))
+    estimates = map(Threshold.false_alarm_rate, thresholds, samples, strict=True)
+    rate, low, high = np.transpose(list(estimates))
     truth = stats.lognorm.sf(limits, 1)
     assert ((low <= truth) & (truth <= high)).mean() > 0.93
     assert rate.mean() == pytest.approx(truth.mean(), rel=0.25)

@@ -192,5 +192,5 @@ def _setting(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
     try:
         return name.replace("-", "_"), ast.literal_eval(value)
-    except (ValueError, SyntaxError, TypeError):
+    except ValueError, SyntaxError, TypeError:
         return name.replace("-", "_"), value

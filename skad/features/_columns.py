@@ -155,7 +155,7 @@ class Blending(Part):
         return ColumnMap(**{**vars(standard), "knots": knots, "heights": heights})
 
     def _quantiles(
-        self, columns: "_SortedColumns", n_trimmed: np.ndarray, spread: np.ndarray
+        self, columns: _SortedColumns, n_trimmed: np.ndarray, spread: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Values in rising order, from far below each column to far above; and their scores."""
         count = columns.count.clip(min=1)

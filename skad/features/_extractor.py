@@ -108,7 +108,7 @@ class Extractor(nn.Module):
         originals = self.backbones if wanted else {}
         self._bfloat16_backbones = {name: for_bfloat16(own) for name, own in originals.items()}
 
-    def copy(self) -> "Extractor":
+    def copy(self) -> Extractor:
         """One that can move to another device. It is in float32, and has no cache."""
         return Extractor(copy.deepcopy(self.backbones), self.roi, self.inside, self.precision)
 

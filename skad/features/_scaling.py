@@ -17,7 +17,7 @@ from skad.inputs import InputFormat
 class Scaling(Part):
     """A way to learn a `Scaler`."""
 
-    def fit(self, data: TrainingSet, bounded: bool) -> "Scaler":
+    def fit(self, data: TrainingSet, bounded: bool) -> Scaler:
         """Learn to scale `data`; if `bounded`, for a network that takes [-1, 1]."""
         raise NotImplementedError
 
@@ -30,7 +30,7 @@ class Scaling(Part):
 class Scaler(Scaling):
     """A fitted scaling. Fitting it again leaves it as it is."""
 
-    def fit(self, data: TrainingSet, bounded: bool) -> "Scaler":
+    def fit(self, data: TrainingSet, bounded: bool) -> Scaler:
         return self
 
     def __call__(self, features: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class Affine(Scaler):
     weight: Tensor
 
     @classmethod
-    def onto_unit_range(cls, low: Tensor, high: Tensor) -> "Affine":
+    def onto_unit_range(cls, low: Tensor, high: Tensor) -> Affine:
         """The map that takes each channel from [`low`, `high`] to [-1, 1]."""
         span = torch.where(high > low, high - low, 2)
         return cls(mean=((low + high) / 2).float(), weight=(2 / span).float())

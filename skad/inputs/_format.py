@@ -40,7 +40,7 @@ class InputFormat:
         return (self.shape[0], *(self.size or ()))
 
     @classmethod
-    def of_array(cls, array: np.ndarray | EncodedFrame, image_shape: Shape | None) -> "InputFormat":
+    def of_array(cls, array: np.ndarray | EncodedFrame, image_shape: Shape | None) -> InputFormat:
         if isinstance(array, EncodedFrame):
             return cls(array.shape[1:], schema=array.schema)
         if array.ndim == 2 and image_shape is None:
@@ -52,7 +52,7 @@ class InputFormat:
         return cls(shape, None, channels_first, flat_shape, array_shape=array.shape[1:])
 
     @classmethod
-    def of_headers(cls, headers: Sequence[Header]) -> "InputFormat":
+    def of_headers(cls, headers: Sequence[Header]) -> InputFormat:
         heights, widths, channels, whites, are_white = zip(*headers, strict=True)
         typical = sorted(zip(heights, widths, strict=True))[len(headers) // 2]
         # The least, so that 12-bit files among 8-bit ones are noticed as they are scaled down.
@@ -60,7 +60,7 @@ class InputFormat:
         background = float(are_white.count(True) <= are_white.count(False))
         return cls((max(channels), *typical), file_white=white, background=background)
 
-    def with_values(self, values: ValueRange) -> "InputFormat":
+    def with_values(self, values: ValueRange) -> InputFormat:
         values = values.inlier_weights()
         black, white = values.nominal
         # Signed data has been through a scaler: no file is on its scale.

@@ -116,7 +116,7 @@ def _as_number(cell: Any, name: Hashable) -> float:
         return math.nan
     try:
         return float(cell)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             f"Column {name!r} held numbers in fit, but now holds {cell!r}. Convert it to numbers, "
             "with NaN for a missing value."

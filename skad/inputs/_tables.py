@@ -112,8 +112,6 @@ def as_numbers(table: Any, check: Callable[..., Any] = check_array) -> Any:
         raise ValueError(f"X is not numeric, but of type {table.dtype}. Pass a data frame.")
     try:
         array = check(table, **_OPTIONS)
-        # scikit-learn 1.6 lets the text columns of pandas 3 through.
-        array = check_array(array, **_OPTIONS) if array.dtype == object else array
     except ValueError as error:
         if is_frame(table):
             _blame_columns(table)

@@ -24,7 +24,7 @@ class ValueRange:
     per_image: tuple[list[float], ...] = field(default=(), repr=False)
 
     @classmethod
-    def of(cls, images: Tensor) -> "ValueRange":
+    def of(cls, images: Tensor) -> ValueRange:
         lows, highs = _extremes(images)
         low, high = float(lows.min()), float(highs.max())
         dimmest = min(highs[highs > lows].tolist(), default=math.inf)
@@ -42,7 +42,7 @@ class ValueRange:
         per_image = torch.stack([lows, highs], 1)[(lows != 0) | (highs != 0)].tolist()
         return cls(low, high, dimmest, is_centred, high, tuple(per_image))
 
-    def __or__(self, other: "ValueRange") -> "ValueRange":
+    def __or__(self, other: ValueRange) -> ValueRange:
         return ValueRange(
             min(self.low, other.low),
             max(self.high, other.high),
@@ -52,7 +52,7 @@ class ValueRange:
             self.per_image + other.per_image,
         )
 
-    def inlier_weights(self) -> "ValueRange":
+    def inlier_weights(self) -> ValueRange:
         """Drop an extreme that lies far beyond nearly all pixels of nearly all images."""
         if not self.per_image:
             return self

@@ -68,7 +68,7 @@ class Frame:
     path: str
     index: int
     time: float
-    _video: "_Video" = field(repr=False, compare=False)
+    _video: _Video = field(repr=False, compare=False)
 
 
 def list_frames(video: str | os.PathLike[str]) -> list[Frame]:
@@ -157,7 +157,7 @@ class _Video:
         except (OSError, ValueError) as error:
             self.fault = getattr(error, "strerror", None) or str(error)
 
-    def _scan(self, container: "InputContainer", stream: "VideoStream") -> None:
+    def _scan(self, container: InputContainer, stream: VideoStream) -> None:
         self.keyframes: list[_Keyframe] = []
         stamps: list[int] = []
         are_shown: list[bool] = []
@@ -220,7 +220,7 @@ class _Decoder:
         self.frames: Iterator[tuple[int, VideoFrame]] | None = None
         self.index = _NOT_SHOWN
 
-    def read(self, index: int) -> "VideoFrame":
+    def read(self, index: int) -> VideoFrame:
         av = import_extra("av", "video")
         if index in self.damaged:  # or each of them would be decoded from the keyframe again
             raise ValueError(_DAMAGED)
@@ -248,7 +248,7 @@ class _Decoder:
         codec.thread_type = "FRAME"
         codec.thread_count = min(torch.get_num_threads(), 8)  # each thread holds frames
 
-    def _frames_from(self, key: int) -> Iterator[tuple[int, "VideoFrame"]]:
+    def _frames_from(self, key: int) -> Iterator[tuple[int, VideoFrame]]:
         keyframe = self.keyframes[key]
         # Not every container seeks exactly, so the keyframe is looked for from the one before.
         earlier = self.keyframes[max(key - 1, 0)]
@@ -275,7 +275,7 @@ class _Decoders(threading.local):
 _decoders = _Decoders()
 
 
-def _decode(video: _Video, index: int) -> "VideoFrame":
+def _decode(video: _Video, index: int) -> VideoFrame:
     if video not in _decoders.of:
         _decoders.of.clear()
         _decoders.of[video] = _Decoder(video)
@@ -283,7 +283,7 @@ def _decode(video: _Video, index: int) -> "VideoFrame":
 
 
 @contextmanager
-def _open_stream(path: str) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+def _open_stream(path: str) -> Iterator[tuple[InputContainer, VideoStream]]:
     av = import_extra("av", "video")
     # FFmpeg gets an open file, and never a name that it could take for a URL.
     with open(path, "rb") as file, av.open(file, "r", container_options=_LOCAL_ONLY) as container:
@@ -294,7 +294,7 @@ def _open_stream(path: str) -> Iterator[tuple["InputContainer", "VideoStream"]]:
         yield container, streams[0]
 
 
-def _stated_duration(container: "InputContainer", stream: "VideoStream") -> float:
+def _stated_duration(container: InputContainer, stream: VideoStream) -> float:
     """Seconds, or 0 for containers whose figure is an estimate or may be set by an edit list."""
     if container.format.name == "avi":
         return float(stream.frames * stream.time_base)
@@ -303,7 +303,7 @@ def _stated_duration(container: "InputContainer", stream: "VideoStream") -> floa
     return 0
 
 
-def _lists_missing_data(container: "InputContainer", stream: "VideoStream") -> bool:
+def _lists_missing_data(container: InputContainer, stream: VideoStream) -> bool:
     entries = stream.index_entries
     if len(entries) == 0 or container.size is None:
         return False
@@ -311,8 +311,8 @@ def _lists_missing_data(container: "InputContainer", stream: "VideoStream") -> b
 
 
 def _packets_from(
-    keyframe: _Keyframe, container: "InputContainer", stream: "VideoStream"
-) -> Iterator["Packet"] | None:
+    keyframe: _Keyframe, container: InputContainer, stream: VideoStream
+) -> Iterator[Packet] | None:
     """None if the keyframe is not ahead."""
     packets = (packet for packet in container.demux(stream) if packet.size)
     for packet in packets:
@@ -322,8 +322,8 @@ def _packets_from(
 
 
 def _pictures(
-    stream: "VideoStream", packets: Iterable["Packet"], indices: np.ndarray
-) -> Iterator["VideoFrame"]:
+    stream: VideoStream, packets: Iterable[Packet], indices: np.ndarray
+) -> Iterator[VideoFrame]:
     """Decode `packets`. Each picture's `pts` is its index."""
     for index, packet in zip(indices, packets, strict=False):
         packet.pts = int(index)  # unlike a timestamp, it is never missing or repeated
@@ -331,7 +331,7 @@ def _pictures(
     yield from stream.decode(None)
 
 
-def _until_damage(pictures: Iterator["VideoFrame"]) -> Iterator["VideoFrame"]:
+def _until_damage(pictures: Iterator[VideoFrame]) -> Iterator[VideoFrame]:
     """B-frames are made from a later frame too, so they wait until that has proved sound."""
     av = import_extra("av", "video")
     waiting: list[VideoFrame] = []
@@ -346,8 +346,8 @@ def _until_damage(pictures: Iterator["VideoFrame"]) -> Iterator["VideoFrame"]:
 
 
 def _numbered(
-    pictures: Iterator["VideoFrame"], start: int, may_repeat: bool
-) -> Iterator[tuple[int, "VideoFrame"]]:
+    pictures: Iterator[VideoFrame], start: int, may_repeat: bool
+) -> Iterator[tuple[int, VideoFrame]]:
     """The frames from `start` on, up to the first that the decoder leaves out."""
     index, previous = start, None
     for picture in pictures:
@@ -362,7 +362,7 @@ def _numbered(
         index, previous = index + 1, picture
 
 
-def _layout_of(picture: "VideoFrame") -> _Layout:
+def _layout_of(picture: VideoFrame) -> _Layout:
     pixel_format = "rgb24"
     if picture.format.name.startswith("gray"):
         pixel_format = "gray16le" if picture.format.components[0].bits > 8 else "gray"

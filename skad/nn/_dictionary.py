@@ -77,7 +77,7 @@ class Dictionary(Autoencoder):
         maps = [[self._errors(piece, atoms) for piece in pieces] for atoms in self.atom_sets]
         return [self._as_samples(torch.cat(own)) for own in maps]
 
-    def frozen(self) -> "Dictionary":
+    def frozen(self) -> Dictionary:
         """A copy for scoring."""
         frozen = copy.deepcopy(self).requires_grad_(False)
         for atoms in frozen.atom_sets:

@@ -37,13 +37,13 @@ class MapProduct(Part):
         """The map of one view as it is."""
         return cls(powers={view: 1.0}, grid_view=view)
 
-    def blend(self, other: "MapProduct", power: float) -> Self:
+    def blend(self, other: MapProduct, power: float) -> Self:
         """The geometric mean with `other`, which counts `power` times as much."""
         powers = Counter({name: own / (1 + power) for name, own in self.powers.items()})
         powers.update({name: own * power / (1 + power) for name, own in other.powers.items()})
         return replace(self, powers=dict(powers))
 
-    def power_of(self, other: "MapProduct") -> float:
+    def power_of(self, other: MapProduct) -> float:
         """The power to which this holds `other`."""
         return self.powers.get(other.grid_view, 0) / other.powers[other.grid_view]
 

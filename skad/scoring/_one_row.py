@@ -26,7 +26,7 @@ class OneRowScorer:
     deepest: float
 
     @classmethod
-    def of(cls, scorer: Scorer) -> "OneRowScorer | None":
+    def of(cls, scorer: Scorer) -> OneRowScorer | None:
         """The shortcut to `scorer`, if it is plain enough for one."""
         view, formula = scorer.main_view, scorer.formula
         scaler, error, network = view.scaler, view.parts.error, view.folded

@@ -136,7 +136,7 @@ class Probing:
     novel_share: float
     novel_rise: float
 
-    def of(self, fittings: dict[Clues, ProbeFitting]) -> "Probing":
+    def of(self, fittings: dict[Clues, ProbeFitting]) -> Probing:
         """The same, with a probe for each of these clues."""
         known = replace(self.known, clues=tuple(fittings))
         return replace(self, known=known, fittings=tuple(fittings.values()))

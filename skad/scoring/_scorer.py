@@ -230,7 +230,7 @@ class Scorer:
             return view.parts.pooling(errors, inside)[:, None]
         return view.parts.pooling.smooth(errors, inside)
 
-    def on_cpu(self) -> "Scorer":
+    def on_cpu(self) -> Scorer:
         """A copy in float32 and without a cache, for export."""
         cpu = torch.device("cpu")
         views = {name: View(view.parts, view.network, cpu) for name, view in self.views.items()}

@@ -109,7 +109,7 @@ class View:
         self.folded = parts.error.fold(network).to(device, self.scaler.dtype)
 
     @classmethod
-    def fit(cls, recipe: ViewRecipe, network: Autoencoder, data: TrainingSet) -> "View":
+    def fit(cls, recipe: ViewRecipe, network: Autoencoder, data: TrainingSet) -> View:
         """Fit the parts that come after a trained `network`. The scaling is fitted already."""
         view = cls(replace(recipe, normalisation=None), network, data.device)
         error = view.parts.error.fit(data, view.scaler, view.folded)

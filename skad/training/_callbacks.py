@@ -89,7 +89,7 @@ class EpochLoss(Callback):
         self.processes = processes
         self.valid_losses = valid_losses
 
-    def initialize(self) -> "EpochLoss":
+    def initialize(self) -> EpochLoss:
         self.first_loss_: float | None = None
         return self
 

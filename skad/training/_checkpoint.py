@@ -8,7 +8,7 @@ from dataclasses import fields
 from numbers import Number
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 import joblib
 import numpy as np
@@ -22,8 +22,6 @@ from skad._warn import warn
 from skad.features import identity_of
 from skad.training._callbacks import EpochLoss
 from skad.training._distributed import Processes
-
-T = TypeVar("T")
 
 _NO_EFFECT_ON_TRAINING = {"checkpoint_dir", "device", "memory", "n_sigma", "tail", "verbose"}
 _HASHED_AS_FITTED = {"backbone", "roi"}
@@ -54,7 +52,7 @@ class Checkpoint(Callback):
         """What to add to the net's callbacks."""
         return [self] if self.path else []
 
-    def remember(self, name: str, step: Callable[[], T]) -> T:
+    def remember[T](self, name: str, step: Callable[[], T]) -> T:
         """The result of a `step` that comes before training: the saved one, if there is any."""
         if name not in self.results:
             self.results[name] = step()
@@ -135,7 +133,7 @@ def _as_text(value: object) -> object:
         return repr(value)
     try:
         return pickle.dumps(value)  # which is its module and name
-    except (pickle.PicklingError, AttributeError):
+    except pickle.PicklingError, AttributeError:
         warn(
             f"A callback holds {value.__qualname__}, which has no name to be recognised by, so "
             "this fit cannot be resumed. Define the function at the top level of a module."

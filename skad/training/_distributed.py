@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import joblib
 import numpy as np
@@ -18,8 +18,6 @@ from torch import Tensor, nn
 
 from skad.inputs import Frame, Pictures, Rows, Samples, chunk_length
 
-S = TypeVar("S")
-T = TypeVar("T")
 _PROBED = 32
 
 
@@ -29,7 +27,7 @@ class Processes:
     size: int = 1
 
     @classmethod
-    def join(cls, device: torch.device) -> "Processes":
+    def join(cls, device: torch.device) -> Processes:
         """The processes that `torchrun` or `accelerate launch` has started, or this one alone."""
         if not dist.is_available():
             return cls()
@@ -53,7 +51,7 @@ class Processes:
         """This process's part of any list of rows."""
         return slice(self.rank, None, self.size)
 
-    def map(self, function: Callable[[S], T], items: Sequence[S]) -> list[T]:
+    def map[S, T](self, function: Callable[[S], T], items: Sequence[S]) -> list[T]:
         """`function` of each of `items`, of which each process does its share."""
         shares = self.gather([function(item) for item in items[self.share]])
         return [shares[at % self.size][at // self.size] for at in range(len(items))]
@@ -67,11 +65,11 @@ class Processes:
             places = range(len(shares[0]))
             yield torch.stack([share[at] for at in places for share in shares if at < len(share)])
 
-    def agree(self, value: T) -> T:
+    def agree[T](self, value: T) -> T:
         """The first process's `value`, where rounding might lead the others to another."""
         return self.gather(value)[0]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's `value`, by rank."""
         values = [value] * self.size
         if self.size > 1:

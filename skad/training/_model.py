@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from skad.nn import Ensemble
 from skad.scoring import Formula, Measurements, OneRowScorer, Scorer, View
 from skad.splitting import fingerprints, were_trained_on
 
-T = TypeVar("T")
 ViewMethod = Callable[[View, Tensor, Tensor | None], Tensor]
 
 
@@ -64,7 +62,7 @@ class Model:
         batch = extractor(x, [view.parts.features.backbone])
         return method(view, view.parts.features(batch), batch.inside)
 
-    def run(
+    def run[T](
         self, function: Callable[[Tensor], T], samples: Samples, verbose: int = 0
     ) -> Iterator[T]:
         """`function` of each chunk of `samples`."""

@@ -83,7 +83,7 @@ class AutoencoderNet(NeuralNet):
                 self._stopped_early = isinstance(callback, EarlyStopping)
                 raise
 
-    def fit_loop(self, *args: Any, **kwargs: Any) -> "AutoencoderNet":
+    def fit_loop(self, *args: Any, **kwargs: Any) -> AutoencoderNet:
         self._stopped_early = False
         try:
             super().fit_loop(*args, **kwargs)

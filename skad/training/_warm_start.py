@@ -91,7 +91,7 @@ class WarmTrainer(Trainer):
     is_new: np.ndarray
 
     @classmethod
-    def after(cls, earlier: Model, trainer: Trainer, prints: np.ndarray) -> "WarmTrainer":
+    def after(cls, earlier: Model, trainer: Trainer, prints: np.ndarray) -> WarmTrainer:
         """One like `trainer`, for normal rows that have these fingerprints."""
         given = {
             field.name: getattr(trainer, field.name) for field in fields(trainer) if field.init
