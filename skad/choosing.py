@@ -380,7 +380,10 @@ def _beside_detail(
     """Those of `factors` that are of `views`, with their weights for images of `size`."""
     share = _whole_image_weight(size)
     present = [factor for factor in factors if factor.maps.grid_view in views]
-    return [replace(factor, weight=share * factor.weight) for factor in present]
+    return [
+        replace(factor, weight=share * factor.weight, heat_power=share * factor.heat_power)
+        for factor in present
+    ]
 
 
 def _whole_image_weight(size: Size) -> float:

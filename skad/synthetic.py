@@ -172,8 +172,8 @@ def _corrupt_images(images: Tensor, rng: np.random.Generator) -> Tensor:
     source = images[torch.arange(n) - pastes.long()]  # a paste comes from the image before
     changed = F.grid_sample(source, where, padding_mode="reflection", align_corners=False)
 
-    shift = rng.choice([-1, 1], (n, 1)) * rng.uniform(0.5, 1.5, (n, 1))
-    shift = _floats(shift + rng.normal(0, 0.3, (n, channels)))[..., None, None]
+    brightness = rng.choice([-1, 1], (n, 1)) * rng.uniform(0.5, 1.5, (n, 1))
+    shift = _floats(brightness + rng.normal(0, 0.3, (n, channels)))[..., None, None]
     detail = (images - images.mean((2, 3), keepdim=True)).abs().mean(1)
     changed += shift * _per_image(recolours * 1.25 * detail.mean((1, 2)))
     blended = torch.lerp(images, changed, _regions(grid, detail, rng).maximum(_per_image(bends)))

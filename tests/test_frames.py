@@ -41,7 +41,7 @@ def orders(n=120, seed=0):
         {
             "row": numbers,
             "order": [f"secret-{number}" for number in numbers],
-            "day": (np.datetime64("2024-01-01") + numbers // 20).astype(str),
+            "day": (np.datetime64("2024-01-01") + (numbers // 20).astype("m8[D]")).astype(str),
             "shop": rng.choice(["Oslo", "Lima", "Ålesund", None], n),
             "paid": rng.random(n) < 0.7,
             "price": np.where(rng.random(n) < 0.1, NAN, rng.normal(20, 3, n).round(2)),

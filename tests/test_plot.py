@@ -178,7 +178,7 @@ def test_scores_by_class(detector, images):
 
 
 def test_a_two_sided_threshold_has_two_bounds_and_finds_low_scores_bad(images):
-    detector = CAEDetector(tail="both", pooling="mean", **QUICK).fit(images[:40])
+    detector = CAEDetector(tail="both", error="plain", **QUICK).fit(images[:40])
     lines = ScoreDistributionDisplay.from_estimator(detector, images).ax_.lines
     expected = detector.error_mean_ + np.array([-1.5, 1.5]) * detector.error_std_
     assert [line.get_xdata()[0] for line in lines] == pytest.approx(expected)

@@ -4,6 +4,7 @@ Pillow cuts colour to 8 bits and misreads signed and floating-point TIFFs, so ti
 imagecodecs decode those.
 """
 
+import operator
 import re
 from collections.abc import Callable
 from typing import IO, NamedTuple
@@ -11,7 +12,7 @@ from typing import IO, NamedTuple
 import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
-from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPageSeries
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffFrame, TiffPage, TiffPageSeries
 
 SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
@@ -122,6 +123,7 @@ def _open_tiff(file: IO[bytes]) -> Opened:
     channels = 3 if is_rgb else 1 if has_alpha else page.samplesperpixel
 
     def read() -> np.ndarray:
+        _check_whole(page)
         planes = page.asarray(squeeze=False, maxworkers=1)  # samples come first or last
         pixels = np.moveaxis(planes, 0, -1).reshape(*size, -1)[..., : channels + has_alpha]
         if white and page.photometric == PHOTOMETRIC.MINISWHITE:
@@ -140,9 +142,18 @@ def _open_channels(series: TiffPageSeries) -> Opened:
     white = np.iinfo(series.dtype).max if series.dtype in (np.uint8, np.uint16) else None
 
     def read() -> np.ndarray:
+        for page in filter(None, series):
+            _check_whole(page)
         return np.moveaxis(series.asarray(maxworkers=1), 0, -1)
 
     return Opened((height, width), channels, white, False, read, lambda _: None)
+
+
+def _check_whole(page: TiffPage | TiffFrame) -> None:
+    """tifffile would fill a truncated tile up with black."""
+    ends = map(operator.add, page.dataoffsets, page.databytecounts, strict=True)
+    if max(ends, default=0) > page.parent.filehandle.size:
+        raise ValueError("it is truncated")
 
 
 def _deepen_jpeg2000(opened: Opened, data: bytes) -> Opened:

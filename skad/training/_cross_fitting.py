@@ -99,7 +99,7 @@ def raise_to_final_errors(
     for product in np.unique(products[is_trained]):
         rows = np.flatnonzero(is_trained & (products == product))
         rows = rows[:: math.ceil(len(rows) / N_LEVELLED)]
-        ratios = trainer.measure(final, rows).errors / measured.errors[rows]
+        ratios = trainer.measure(final, rows).errors / measured.errors[torch.tensor(rows)]
         usual_ratios = ratios.nan_to_num(1, 1).median(0).values
         errors[measured.products == product] *= usual_ratios.clamp(min=1)
     return measured._replace(errors=errors)
