@@ -241,10 +241,10 @@ def test_a_saturated_training_frame_leaves_the_scale_alone():
 @given(st.sampled_from(list(SCALES)), st.integers(1, 23), st.integers(0, 23), st.floats(5, 1e6))
 def test_a_hot_pixel_does_not_move_white_however_the_images_are_batched(scale, cut, row, factor):
     X = torch.tensor(SCALES[scale].astype(np.float32)).movedim(3, 1)
-    clean = ValueRange.of(X).inlier_weights()
+    clean = ValueRange.of(X).without_outliers()
     assert (clean.low, clean.high) == (X.min(), X.max())
     X[row, :, 3, 4] = factor * X.abs().max()
-    found = (ValueRange.of(X[:cut]) | ValueRange.of(X[cut:])).inlier_weights()
+    found = (ValueRange.of(X[:cut]) | ValueRange.of(X[cut:])).without_outliers()
     assert found.nominal == pytest.approx(clean.nominal, abs=0.1)
 
 

@@ -61,7 +61,7 @@ class InputFormat:
         return cls((max(channels), *typical), file_white=white, background=background)
 
     def with_values(self, values: ValueRange) -> InputFormat:
-        values = values.inlier_weights()
+        values = values.without_outliers()
         black, white = values.nominal
         # Signed data has been through a scaler: no file is on its scale.
         guess = None if black else int(white) if white in (1, 255) else 65535

@@ -12,7 +12,7 @@ from torch import Tensor
 class ValueRange:
     """The extremes of the training images.
 
-    Take the range `of` each batch, join the ranges with `|`, and finish with `inlier_weights`.
+    Take the range `of` each batch, join the ranges with `|`, and finish with `without_outliers`.
     """
 
     low: float
@@ -20,7 +20,7 @@ class ValueRange:
     dimmest: float  # the least maximum of any image that is not blank
     is_centred: bool = False  # some image has a negative mean, as after a StandardScaler
     peak: float = 0.0  # `high`, outliers included
-    # Until `inlier_weights`: each image's low and high without its hot and dead pixels.
+    # Until `without_outliers`: each image's low and high without its hot and dead pixels.
     per_image: tuple[list[float], ...] = field(default=(), repr=False)
 
     @classmethod
@@ -52,7 +52,7 @@ class ValueRange:
             self.per_image + other.per_image,
         )
 
-    def inlier_weights(self) -> ValueRange:
+    def without_outliers(self) -> ValueRange:
         """Drop an extreme that lies far beyond nearly all pixels of nearly all images."""
         if not self.per_image:
             return self
