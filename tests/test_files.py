@@ -342,6 +342,16 @@ def test_imagej_channels_are_one_image(colour, deep_colour, tmp_path, truncate):
         assert_same_score(fitted, path, pixels)
 
 
+@pytest.mark.parametrize("tile", [None, (16, 16)])
+@pytest.mark.parametrize("kept", [0.5, 0.7, 0.9])
+def test_truncated_imagej_channels_are_named(deep_colour, tmp_path, tile, kept):
+    path, channels = tmp_path / "cut.tif", np.moveaxis(TWELVE_BIT[0], -1, 0)
+    tifffile.imwrite(path, channels, imagej=True, tile=tile, metadata={"axes": "CYX"})
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * kept)])
+    with pytest.raises(UnreadableImageError, match="cut"):
+        deep_colour.predict(path)
+
+
 def test_plain_imagej_images_are_read(colour, grey, tmp_path):
     for fitted, pixels in [(colour, PICTURE), (grey, GREY[0])]:
         tifffile.imwrite(tmp_path / "a.tif", pixels, imagej=True)

@@ -92,6 +92,8 @@ def _open_tiff(file: IO[bytes]) -> Opened:
     pages = [page.aspage() for page in tiff.pages]
     if not pages:
         raise UnidentifiedImageError
+    if tiff.is_imagej and _lacks_pages(tiff):  # or the first channel would pass for the image
+        raise ValueError("it is truncated")
     # ImageJ gives each channel a page, and may list only the first page of a stack.
     if tiff.is_imagej and tiff.series[0].size > pages[0].size:
         return _open_channels(tiff.series[0])
@@ -147,6 +149,12 @@ def _open_channels(series: TiffPageSeries) -> Opened:
         return np.moveaxis(series.asarray(maxworkers=1), 0, -1)
 
     return Opened((height, width), channels, white, False, read, lambda _: None)
+
+
+def _lacks_pages(tiff: TiffFile) -> bool:
+    """Whether the last page that could be read points to another."""
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
+    return any(tiff.filehandle.read(tiff.tiff.offsetsize))
 
 
 def _check_whole(page: TiffPage | TiffFrame) -> None:
